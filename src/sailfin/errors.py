@@ -1,0 +1,21 @@
+"""Everything that Sailfin raises for bad input."""
+
+
+class SailfinError(Exception):
+    """The base of all of Sailfin's errors."""
+
+
+class WeightError(SailfinError, ValueError):
+    """Tensors or options that do not describe a quantized matrix."""
+
+
+class ConversionError(SailfinError, ValueError):
+    """The target format cannot hold this weight exactly."""
+
+
+class InputError(SailfinError, ValueError):
+    """A call's input or output tensor does not fit the layer."""
+
+
+class KernelError(SailfinError, RuntimeError):
+    """A kernel that was asked for cannot be built or launched here."""

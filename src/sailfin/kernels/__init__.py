@@ -1,0 +1,1 @@
+"""Kernels by device. They know no format: `segments` gives them all one regular form."""

@@ -1,0 +1,196 @@
+"""Any QuantizedWeight in the regular form that kernels pack: equal groups, padded runs, normalised scales."""
+
+import itertools
+from dataclasses import dataclass, replace
+
+import torch
+import torch.nn.functional as F
+
+from .. import bits
+from ..scalars import Scalar
+from ..weight import QuantizedWeight, Run, split_into_groups
+
+# Each output's largest possible weight lands just under 2^15: the most range that float16 gives without overflow.
+TOP_EXPONENT = 15
+SMALLEST_NORMAL_HALF = 2.0**-14
+
+
+@dataclass(frozen=True)
+class Granularity:
+    """What a back end can run."""
+
+    step: int  # a segment's inputs are a multiple of this; so is any group size outside `small_groups`
+    small_groups: tuple[int, ...]  # divisors of `step`
+
+
+@dataclass(frozen=True, eq=False)
+class Segment:
+    """A run in groups of one size; the last may be short. Padding columns meet zeros in x."""
+
+    scalar: Scalar
+    inputs: int
+    group_size: int
+    codes: torch.Tensor  # int32 [N, inputs * bits / 32]: a bit stream along each row
+    scales: torch.Tensor | None  # float32 [N, groups]; None where `factors` holds each output's only scale
+    zeros: torch.Tensor | None  # float32 [N, groups]; None for the type's default
+    float_zeros: bool
+
+    @property
+    def groups(self) -> int:
+        return bits.ceil_div(self.inputs, self.group_size)
+
+    def dequantize(self, rows: slice = slice(None)) -> torch.Tensor:
+        run = Run(self.scalar, self.codes[rows], split_into_groups(self.inputs, self.group_size))
+        scales = torch.ones_like(run.codes[:, :1], dtype=torch.float32) if self.scales is None else self.scales[rows]
+        return run.dequantize(scales, None if self.zeros is None else self.zeros[rows])
+
+
+@dataclass(frozen=True, eq=False)
+class Segmented:
+    """`y = (x[:, gather] @ segments.T) * factors + bias`."""
+
+    inputs: int
+    segments: tuple[Segment, ...]
+    gather: torch.Tensor | None  # int32, each column's input or -1 for a zero; None if x only gains trailing zeros
+    factors: torch.Tensor  # float32 [N]
+    bias: torch.Tensor | None  # float32 [N]
+
+    @property
+    def outputs(self) -> int:
+        return len(self.factors)
+
+    def dequantize(self, rows: slice = slice(None)) -> torch.Tensor:
+        """These outputs' float32 weights, in the order of the inputs."""
+        dense = torch.cat([segment.dequantize(rows) for segment in self.segments], 1)
+        if self.gather is None:
+            return dense[:, : self.inputs] * self.factors[rows, None]
+        return dense[:, self.gather.argsort()[-self.inputs :]] * self.factors[rows, None]
+
+
+@dataclass(frozen=True)
+class Regrouping:
+    """How one run's groups are cut into pieces of one size, each padded to that size."""
+
+    sizes: tuple[int, ...]
+    piece: int
+    step: int
+
+    @classmethod
+    def of(cls, run: Run, granularity: Granularity) -> "Regrouping":
+        sizes, step = run.group_sizes, granularity.step
+        if len(sizes) == 1:
+            return cls(sizes, bits.round_up(run.inputs, step), step)
+        pieces = {*granularity.small_groups, step, bits.round_up(max(sizes), step)}
+        options = [cls(sizes, piece, step) for piece in sorted(pieces, reverse=True)]
+        # Padding inside a run costs a gather of x, so it comes last; then the fewest bits, at 16 for a scale.
+        return min(options, key=lambda o: (o.has_gaps, o.inputs * run.scalar.bits + 16 * sum(o.counts)))
+
+    @property
+    def counts(self) -> list[int]:
+        return [bits.ceil_div(size, self.piece) for size in self.sizes]
+
+    @property
+    def has_gaps(self) -> bool:
+        return any(size % self.piece for size in self.sizes[:-1])
+
+    @property
+    def inputs(self) -> int:
+        return bits.round_up(sum(self.counts[:-1]) * self.piece + self.sizes[-1], self.step)
+
+    def first_pieces(self) -> torch.Tensor:
+        return torch.tensor([0, *itertools.accumulate(self.counts[:-1])])
+
+    def columns(self) -> torch.Tensor:
+        """Where each of the run's columns goes."""
+        starts = torch.tensor([0, *itertools.accumulate(self.sizes[:-1])])
+        shifts = self.first_pieces() * self.piece - starts
+        return torch.arange(sum(self.sizes)) + shifts.repeat_interleave(torch.tensor(self.sizes))
+
+    def spread_codes(self, run: Run) -> torch.Tensor:
+        if self.inputs == run.inputs:
+            return run.codes
+        shape = (len(run.codes), self.inputs)
+        codes = torch.full(shape, run.scalar.default_zero, dtype=torch.uint8, device=run.codes.device)
+        codes[:, self.columns() if self.has_gaps else slice(run.inputs)] = run.unpacked()
+        return bits.pack(codes, run.scalar.bits)
+
+    def collect_codes(self, segment: Segment) -> torch.Tensor:
+        inputs = sum(self.sizes)
+        if self.inputs == inputs:
+            return segment.codes
+        codes = bits.unpack(segment.codes, segment.scalar.bits, self.inputs)
+        return bits.pack(codes[:, self.columns() if self.has_gaps else slice(inputs)], segment.scalar.bits)
+
+    def spread_groups(self, per_group: torch.Tensor | None) -> torch.Tensor | None:
+        if per_group is None:
+            return None
+        per_piece = per_group[:, torch.repeat_interleave(torch.tensor(self.counts))]
+        return F.pad(per_piece, (0, bits.ceil_div(self.inputs, self.piece) - sum(self.counts)))
+
+    def collect_groups(self, per_piece: torch.Tensor) -> torch.Tensor:
+        return per_piece[:, self.first_pieces().clamp(max=per_piece.shape[1] - 1)]
+
+
+def times_power_of_two(values: torch.Tensor, exponents: torch.Tensor) -> torch.Tensor:
+    """Exact wherever the result fits: the power is built from its bits, in float64."""
+    return (values.double() * (exponents.long() + 1023 << 52).view(torch.float64)).to(values.dtype)
+
+
+def segment(weight: QuantizedWeight, granularity: Granularity) -> tuple[Segmented, torch.Tensor]:
+    """Returns the regular form, and for each output the power of two that moved from its scales to its factor."""
+    plans = [Regrouping.of(run, granularity) for run in weight.runs]
+    float_zeros = weight.zeros is not None and weight.zeros.is_floating_point()
+    scales, zeros = weight.group_scales(), weight.group_zeros()
+    folded = scales.shape[1] == 1 and not float_zeros
+    parts = zip(weight.runs, plans, weight.by_run(None if folded else scales), weight.by_run(zeros), strict=True)
+    segments = [
+        Segment(r.scalar, p.inputs, p.piece, p.spread_codes(r), p.spread_groups(s), p.spread_groups(z), float_zeros)
+        for r, p, s, z in parts
+    ]
+    peaks = torch.stack([_peak_weights(segment) for segment in segments]).amax(0)
+    exponents = torch.zeros_like(peaks, dtype=torch.int16) if folded else (peaks.frexp()[1] - TOP_EXPONENT).short()
+    factors = scales.double() if folded else times_power_of_two(torch.ones_like(peaks), exponents)[:, None]
+    segmented = Segmented(
+        inputs=weight.shape[1],
+        segments=tuple(_normalise(segment, exponents) for segment in segments),
+        gather=_gather(weight, plans),
+        factors=weight.apply_outer_scale(factors)[:, 0].float(),
+        bias=None if weight.bias is None else weight.bias.float(),
+    )
+    return segmented, exponents
+
+
+def _peak_weights(segment: Segment) -> torch.Tensor:
+    """float64 [N]: the largest magnitude that any code could have in each output."""
+    scalar = segment.scalar
+    if segment.scales is None:
+        return torch.ones(len(segment.codes), dtype=torch.float64, device=segment.codes.device)
+    magnitudes = segment.scales.abs().double()
+    if segment.zeros is None:
+        return magnitudes.amax(1) * (scalar.default_zero or scalar.largest)
+    reach = torch.maximum(segment.zeros, scalar.largest - segment.zeros).clamp(min=1)
+    return (magnitudes * reach).amax(1)
+
+
+def _normalise(segment: Segment, exponents: torch.Tensor) -> Segment:
+    if segment.scales is None:
+        return segment
+    scales = times_power_of_two(segment.scales, -exponents[:, None])
+    tiny = (scales != 0) & (scales.abs() < SMALLEST_NORMAL_HALF)
+    if tiny.any():
+        # Quantizers give an all-zero group their smallest scale, which must not pass for a wide range.
+        values = replace(segment, scales=tiny.float()).dequantize()
+        values = F.pad(values, (0, -segment.inputs % segment.group_size)).unflatten(1, (-1, segment.group_size))
+        scales[tiny & ~values.any(2)] = 0
+    return replace(segment, scales=scales)
+
+
+def _gather(weight: QuantizedWeight, plans: list[Regrouping]) -> torch.Tensor | None:
+    starts = itertools.accumulate((plan.inputs for plan in plans), initial=0)
+    columns = torch.cat([start + plan.columns() for start, plan in zip(starts, plans, strict=False)])
+    order = torch.arange(weight.shape[1], dtype=torch.int32) if weight.order is None else weight.order.cpu()
+    if torch.equal(columns, order.long()):
+        return None
+    gather = torch.full((sum(plan.inputs for plan in plans),), -1, dtype=torch.int32)
+    gather[columns] = order
+    return gather.to(weight.device)

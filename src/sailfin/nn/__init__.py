@@ -1,0 +1,1 @@
+"""torch modules on quantized weights."""

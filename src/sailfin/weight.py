@@ -1,0 +1,201 @@
+"""The one meaning of a quantized matrix, whatever its format or device."""
+
+from dataclasses import dataclass, field, replace
+
+import torch
+
+from . import bits
+from .errors import WeightError
+from .scalars import Scalar
+
+FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+SCALE_DTYPES = (*FLOAT_DTYPES, torch.float8_e4m3fn, torch.float8_e8m0fnu)
+TENSOR_FIELDS = ("scales", "scale_maxima", "zeros", "order", "outer_scale", "bias")
+
+
+def split_into_groups(inputs: int, group_size: int) -> tuple[int, ...]:
+    """The sizes of equal groups with a short last one. A `group_size` of -1 is one group."""
+    if group_size == -1:
+        return (inputs,)
+    if group_size < 1:
+        raise WeightError(f"group_size must be positive or -1, not {group_size}")
+    whole, rest = divmod(inputs, group_size)
+    return (group_size,) * whole + (rest,) * bool(rest)
+
+
+@dataclass(frozen=True, eq=False)
+class Run:
+    """Consecutive stored columns of one number type."""
+
+    scalar: Scalar
+    codes: torch.Tensor  # int32 [..., N, words] with any strides: a bit stream along each row
+    group_sizes: tuple[int, ...]  # unequal, or 0, after a cut through scattered groups
+
+    @property
+    def inputs(self) -> int:
+        return sum(self.group_sizes)
+
+    @property
+    def group_size(self) -> int | None:
+        """The size of every group but a short last one, or None if there is no such size."""
+        size = self.group_sizes[0]
+        return size if size and self.group_sizes == split_into_groups(self.inputs, size) else None
+
+    def unpacked(self) -> torch.Tensor:
+        """uint8 [..., N, inputs]."""
+        return bits.unpack(self.codes, self.scalar.bits, self.inputs)
+
+    def dequantize(self, scales: torch.Tensor, zeros: torch.Tensor | None) -> torch.Tensor:
+        """float32 [..., N, inputs], from this run's float32 [..., N, groups] scales and zero points."""
+        sizes = torch.tensor(self.group_sizes, device=self.codes.device)
+        group = torch.repeat_interleave(sizes, output_size=self.inputs)
+        values = self.scalar.decode(self.unpacked())
+        values -= self.scalar.default_zero if zeros is None else zeros[..., group]
+        return values.mul_(scales[..., group])
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class QuantizedWeight:
+    """`W[n, order[j]] = (value(code[n, j]) - zero[n, group(j)]) * scale[n, group(j)] * outer_scale[n]`.
+
+    Every tensor keeps the encoding it was stored in, so that formats convert exactly. All but `order` start with
+    the expert axis, if there is one. G counts the groups of all runs.
+    """
+
+    runs: tuple[Run, ...]
+    scales: torch.Tensor  # [ceil(N / block_rows), G], one of SCALE_DTYPES; uint8 with `scale_maxima`
+    zeros: torch.Tensor | None = None  # shaped as `scales`: uint8, or a float type
+    order: torch.Tensor | None = None  # int32 [K]: the input that each stored column multiplies
+    outer_scale: torch.Tensor | None = None  # float32 [1] or [N]
+    bias: torch.Tensor | None = None  # [N]
+    block_rows: int = 1  # outputs that share a row of `scales`
+    outer_divides: bool = False
+    scale_maxima: torch.Tensor | None = None  # float16 [G]: a code c in `scales`, 1 to 16, means c^2 / 256 of this
+    shape: tuple[int, ...] = field(init=False)
+
+    def __post_init__(self) -> None:
+        if not self.runs or self.runs[0].codes.ndim not in (2, 3):
+            raise WeightError("a weight needs codes of shape [N, words] or [experts, N, words]")
+        object.__setattr__(self, "shape", (*self.runs[0].codes.shape[:-1], sum(run.inputs for run in self.runs)))
+        self._check_shapes()
+        self._check_values()
+
+    def __repr__(self) -> str:
+        types = "+".join(run.scalar.name for run in self.runs)
+        return f"QuantizedWeight({types}, shape={self.shape}, groups={self.scales.shape[-1]}, device={self.device})"
+
+    @property
+    def device(self) -> torch.device:
+        return self.scales.device
+
+    @property
+    def nbytes(self) -> int:
+        tensors = [run.codes for run in self.runs] + list(self.side_tensors().values())
+        return sum(tensor.nbytes for tensor in tensors)
+
+    def to(self, device: torch.device | str) -> "QuantizedWeight":
+        runs = tuple(replace(run, codes=run.codes.to(device)) for run in self.runs)
+        moved: dict = {name: tensor.to(device) for name, tensor in self.side_tensors().items()}
+        return replace(self, runs=runs, **moved)
+
+    def group_scales(self) -> torch.Tensor:
+        """float32 [..., N, G], without the outer scale."""
+        return self._per_output(self._decoded_scales())
+
+    def group_zeros(self) -> torch.Tensor | None:
+        """float32 [..., N, G], or None if each run has its type's default zero point."""
+        return None if self.zeros is None else self._per_output(self.zeros.float())
+
+    def by_run(self, per_group: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        """Each run's columns of a [..., G] tensor."""
+        if per_group is None:
+            return (None,) * len(self.runs)
+        return per_group.split([len(run.group_sizes) for run in self.runs], -1)
+
+    def apply_outer_scale(self, values: torch.Tensor) -> torch.Tensor:
+        """Multiply or divide [..., N, any] by the outer scale."""
+        if self.outer_scale is None:
+            return values
+        outer = self.outer_scale[..., None]
+        return values / outer if self.outer_divides else values * outer
+
+    def dequantize(self, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+        """The dense matrix, computed in float32 and then rounded to `dtype`."""
+        parts = zip(self.runs, self.by_run(self.group_scales()), self.by_run(self.group_zeros()), strict=True)
+        columns = [run.dequantize(scales, zeros) for run, scales, zeros in parts]
+        dense = self.apply_outer_scale(torch.cat(columns, -1) if len(columns) > 1 else columns[0]).to(dtype)
+        return dense if self.order is None else dense[..., self.order.argsort()]
+
+    def side_tensors(self) -> dict[str, torch.Tensor]:
+        """Every tensor but the codes, by field name."""
+        return {name: tensor for name in TENSOR_FIELDS if (tensor := getattr(self, name)) is not None}
+
+    def _decoded_scales(self) -> torch.Tensor:
+        if self.scale_maxima is None:
+            return self.scales.float()
+        # EXL2 defines its scales by these two float16 roundings.
+        unit = (self.scale_maxima.float() / 256).half().float()
+        return (self.scales.float().square() * unit[..., None, :]).half().float()
+
+    def _per_output(self, blocks: torch.Tensor) -> torch.Tensor:
+        if self.block_rows == 1:
+            return blocks
+        return blocks[..., torch.arange(self.shape[-2], device=self.device) // self.block_rows, :]
+
+    def _check_shapes(self) -> None:
+        *experts, outputs, inputs = self.shape
+        if 0 in self.shape or self.block_rows < 1 or any(min(r.group_sizes, default=-1) < 0 for r in self.runs):
+            raise WeightError(f"a weight needs positive sizes, not {self.shape} in blocks of {self.block_rows} rows")
+        groups = sum(len(run.group_sizes) for run in self.runs)
+        table = (*experts, bits.ceil_div(outputs, self.block_rows), groups)
+        for run in self.runs:
+            if run.inputs == 0:
+                raise WeightError(f"the {run.scalar.name} run has no inputs")
+            words = bits.word_count(run.inputs, run.scalar.bits)
+            self._expect("codes", run.codes, (torch.int32,), (*experts, outputs, words))
+        self._expect("scales", self.scales, SCALE_DTYPES if self.scale_maxima is None else (torch.uint8,), table)
+        self._expect("scale_maxima", self.scale_maxima, (torch.float16,), (*experts, groups))
+        self._expect("zeros", self.zeros, (torch.uint8, *FLOAT_DTYPES), table)
+        self._expect("order", self.order, (torch.int32,), (inputs,))
+        self._expect("outer_scale", self.outer_scale, (torch.float32,), (*experts, 1), (*experts, outputs))
+        self._expect("bias", self.bias, FLOAT_DTYPES, (*experts, outputs))
+
+    def _expect(
+        self, name: str, tensor: torch.Tensor | None, dtypes: tuple[torch.dtype, ...], *shapes: tuple[int, ...]
+    ) -> None:
+        if tensor is None:
+            return
+        if tensor.dtype not in dtypes:
+            raise WeightError(f"{name} must be {' or '.join(map(str, dtypes))}, not {tensor.dtype}")
+        if tuple(tensor.shape) not in shapes:
+            wanted = " or ".join(map(str, shapes))
+            raise WeightError(f"{name} has shape {tuple(tensor.shape)}, but a {self.shape} weight needs {wanted}")
+        if tensor.device != self.device:
+            raise WeightError(f"{name} is on {tensor.device}, but the scales are on {self.device}")
+
+    def _check_values(self) -> None:
+        outer = self.outer_scale
+        floats = {"scales": self._decoded_scales(), "zeros": self.zeros, "outer_scale": outer, "bias": self.bias}
+        for name, tensor in floats.items():
+            if tensor is not None and tensor.is_floating_point() and not tensor.isfinite().all():
+                raise WeightError(f"{name} holds NaN or infinity")
+        if outer is not None and self.outer_divides and not outer.all():
+            raise WeightError("outer_scale divides by zero")
+        if self.order is not None:
+            natural = torch.arange(len(self.order), dtype=torch.int32, device=self.device)
+            if not torch.equal(self.order.sort().values, natural):
+                raise WeightError("order is not a permutation of the inputs")
+        for run, zeros in zip(self.runs, self.by_run(self.zeros), strict=True):
+            _check_run_values(run, zeros)
+
+
+def _check_run_values(run: Run, zeros: torch.Tensor | None) -> None:
+    scalar = run.scalar
+    if zeros is not None and scalar.is_float:
+        raise WeightError(f"{scalar.name} codes take no zero points")
+    # A zero point stored as "minus one" can come back as 2^bits.
+    if zeros is not None and not zeros.is_floating_point() and (largest := int(zeros.max())) > 1 << scalar.bits:
+        raise WeightError(f"zero point {largest} is out of range for {scalar.name}")
+    magnitude = (1 << scalar.bits - 1) - 1
+    if scalar.has_nan and int((run.unpacked() & magnitude).max()) == magnitude:
+        raise WeightError(f"the {scalar.name} codes hold NaN")

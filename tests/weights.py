@@ -1,0 +1,78 @@
+"""Random weights of every kind, and the checks that tests share."""
+
+import torch
+
+from sailfin import QuantizedWeight, bits
+from sailfin.scalars import SCALARS
+from sailfin.state import to_state
+from sailfin.weight import Run, split_into_groups
+
+ERROR_LIMITS = {torch.float16: 1e-3, torch.bfloat16: 5e-3, torch.float32: 1e-3}
+DTYPES = list(ERROR_LIMITS)
+
+
+def make_run(scalar_name, codes, groups):
+    """`groups` is a group size, or the size of each group."""
+    scalar = SCALARS[scalar_name]
+    sizes = split_into_groups(codes.shape[-1], groups) if isinstance(groups, int) else tuple(groups)
+    return Run(scalar, bits.pack(codes.to(torch.uint8), scalar.bits), sizes)
+
+
+def random_run(scalar_name, n, k, groups, device="cpu"):
+    scalar = SCALARS[scalar_name]
+    codes = torch.randint(0, 1 << scalar.bits, (n, k), dtype=torch.uint8, device=device)
+    if scalar.has_nan:
+        codes[codes & 127 == 127] = 0
+    return make_run(scalar_name, codes, groups)
+
+
+def weight_of_runs(runs, zeros=None, scale_dtype=torch.float16, shuffled=False, bias=False, block_rows=1, outer=False):
+    """Random scales, and `zeros` of None, "int" or "float", that give weights of about 0.05."""
+    n, k, device = len(runs[0].codes), sum(run.inputs for run in runs), runs[0].codes.device
+    largest = torch.tensor([run.scalar.largest for run in runs for _ in run.group_sizes], device=device)
+    shape = (bits.ceil_div(n, block_rows), len(largest))
+    scales = (torch.rand(shape, device=device) + 0.5) * 0.1 / largest
+    if scale_dtype == torch.float8_e4m3fn:
+        scales, outer = scales * largest * 2000, True
+    if scale_dtype != torch.float8_e8m0fnu and scale_dtype != torch.float8_e4m3fn:
+        scales *= torch.randint(0, 2, shape, device=device) * 2 - 1
+    points = torch.rand(shape, device=device) * (largest + 1)
+    return QuantizedWeight(
+        tuple(runs),
+        scales.to(scale_dtype),
+        zeros={None: None, "int": points.to(torch.uint8), "float": points.half()}[zeros],
+        order=torch.randperm(k, device=device).int() if shuffled else None,
+        outer_scale=torch.tensor([1.3e-4 if scale_dtype.itemsize == 1 else 0.7], device=device) if outer else None,
+        bias=torch.randn(n, device=device).half() if bias else None,
+        block_rows=block_rows,
+    )
+
+
+def random_weight(n, k, scalar="int4", groups=128, device="cpu", **options):
+    return weight_of_runs([random_run(scalar, n, k, groups, device)], **options)
+
+
+def reference(weight, x):
+    y = x.double() @ weight.dequantize().to(x.device).double().mT
+    return y if weight.bias is None else y + weight.bias.to(x.device).double()
+
+
+def assert_matches(y, weight, x):
+    """Within the promised error overall, and with no single output far off."""
+    expected = reference(weight, x)
+    assert y.shape == expected.shape and y.dtype == x.dtype
+    error, limit = y.double() - expected, ERROR_LIMITS[x.dtype]
+    assert error.norm() <= limit * expected.norm(), f"relative error {error.norm() / expected.norm():.2e}"
+    assert error.abs().max() <= 4 * limit * expected.abs().max()
+
+
+def assert_same_tensors(actual, expected):
+    assert actual.keys() == expected.keys()
+    for name, tensor in expected.items():
+        assert (actual[name].dtype, actual[name].shape) == (tensor.dtype, tensor.shape), name
+        got, wanted = (bits.reinterpret(t.cpu().flatten(), torch.uint8) for t in (actual[name], tensor))
+        assert torch.equal(got, wanted), name
+
+
+def assert_same_weight(actual, expected):
+    assert_same_tensors(to_state(actual), to_state(expected))
