@@ -19,3 +19,7 @@ class InputError(SailfinError, ValueError):
 
 class KernelError(SailfinError, RuntimeError):
     """A kernel that was asked for cannot be built or launched here."""
+
+
+class CheckpointError(SailfinError, ValueError):
+    """A model folder is missing, damaged, unsupported or cannot be written."""
