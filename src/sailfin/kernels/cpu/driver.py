@@ -1,0 +1,244 @@
+"""The outer loops, compiled once for all layers: prepare each row of x, then run tiles over the panels.
+
+An output is always summed by one thread in one order, so neither the thread count nor the other rows change its bits.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numba
+import numpy as np
+from numba import types
+
+from . import jit
+from .codes import PANEL
+from .jit import at, call, claim, copy, stack, swap_float_mode
+from .threads import TEAM
+from .tiles import SPAN, TILE_ROWS
+
+
+def _record(names: str) -> np.dtype:
+    return np.dtype([(name, np.int64) for name in names.split()])
+
+
+# A layout in numbers. Sections are offsets into the packed buffer, or -1; `*_stride` is bytes from panel to panel.
+PLAN = _record("inputs outputs columns gather factors bias normalise finish work team row_bytes segment_count segments")
+SEGMENT = _record(
+    "spans span_count span_bytes block prepared prepare multiply_row multiply_tile "
+    "codes codes_stride scales scales_stride zeros zeros_stride"
+)
+# `next_task` is first, so that a job's address is also its counter's.
+JOB = _record(
+    "next_task tasks preparing column_parts float_mode plan weights x out rows dtype item_bytes prepared staging"
+)
+SPAN_BYTES, SEGMENT_BYTES, JOB_BYTES = SPAN.itemsize, SEGMENT.itemsize, JOB.itemsize
+
+# A prepared row starts with the two floats of `rows.normalise`. Each segment then has the count of its refined spans,
+# room to list them, its prepared spans, and room for as many again.
+ROW_HEADER_BYTES = COUNT_BYTES = 16
+SUMS_BYTES = 4 * PANEL
+TILE_SUMS_BYTES = TILE_ROWS * SUMS_BYTES
+
+CHUNK_BYTES = 8 << 20  # of prepared rows at a time; about half of it is touched
+TASKS_PER_THREAD = 4
+LEAST_PARALLEL_INPUTS = 1 << 15
+
+# Rounding noise allowed in x, relative to the geometric mean of its magnitudes (about 0.4 of a Gaussian's deviation).
+NOISE_LIMITS = (1e-3, 4e-3, 1e-3)  # by `rows.DTYPES`
+
+_malloc = types.ExternalFunction("malloc", types.int64(types.int64))
+_free = types.ExternalFunction("free", types.void(types.int64))
+_helper = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
+
+
+def prepared_bytes(span_count: int, span_bytes: int) -> int:
+    return COUNT_BYTES + span_count * (SPAN_BYTES + 2 * span_bytes)
+
+
+@_helper
+def _list_coarse_spans(segment: Any, prepared: int, allowed_noise: float, listing: int) -> int:
+    """Lists the spans with the largest steps, until the rest are fine enough. Returns how many.
+
+    An outlier makes its span's step coarse for its neighbours, which shows wherever its own weight is small.
+    """
+    limit = np.inf
+    while True:
+        variance, inputs, largest = 0.0, 0, 0.0
+        for index in range(segment.span_count):
+            step = np.float64(at(prepared + index * segment.span_bytes, np.float32)[0])
+            size = at(segment.spans + index * SPAN_BYTES, SPAN).blocks
+            inputs += size
+            if step < limit:
+                variance += size * step * step
+                largest = step if step > largest else largest
+        if variance <= 12 * inputs * allowed_noise * allowed_noise:
+            break
+        limit = largest
+
+    count = 0
+    if limit < np.inf:
+        for index in range(segment.span_count):
+            if at(prepared + index * segment.span_bytes, np.float32)[0] >= limit:
+                copy(listing + count * SPAN_BYTES, segment.spans + index * SPAN_BYTES, SPAN_BYTES)
+                count += 1
+    return count
+
+
+@_helper
+def _prepare_rows(job: Any, task: int) -> None:
+    plan = at(job.plan, PLAN)
+    padded = (plan.inputs + 31) & -32
+    natural = job.staging + task * 8 * plan.columns
+    spare = natural + 4 * plan.columns
+    for row in range(job.rows * task // job.tasks, job.rows * (task + 1) // job.tasks):
+        x, summary = job.x + row * plan.inputs * job.item_bytes, job.prepared + row * plan.row_bytes
+        if padded > plan.inputs:
+            copy(spare, x, plan.inputs * job.item_bytes)
+            for byte in range(plan.inputs * job.item_bytes, padded * job.item_bytes):
+                at(spare, np.uint8)[byte] = 0
+            x = spare
+        call(plan.normalise, (x, job.dtype, padded, natural, summary))
+        values = natural
+        if plan.gather >= 0:
+            values = spare
+            for column in range(plan.columns):
+                source = at(job.weights + plan.gather, np.int32)[column]
+                at(values, np.float32)[column] = at(natural, np.float32)[source] if source >= 0 else np.float32(0)
+        else:
+            for column in range(padded, plan.columns):
+                at(values, np.float32)[column] = 0
+
+        allowed_noise = NOISE_LIMITS[job.dtype] * at(summary, np.float32)[1]
+        for index in range(plan.segment_count):
+            segment = at(plan.segments + index * SEGMENT_BYTES, SEGMENT)
+            listing = summary + segment.prepared + COUNT_BYTES
+            prepared = listing + segment.span_count * SPAN_BYTES
+            call(segment.prepare, (segment.spans, segment.span_count, values, prepared, segment.span_bytes))
+            count = _list_coarse_spans(segment, prepared, allowed_noise, listing)
+            at(listing - COUNT_BYTES, np.int64)[0] = count
+            if count:
+                # What rounding lost in these spans goes through the same kernels a second time.
+                refined = prepared + segment.span_count * segment.span_bytes
+                call(segment.prepare, (listing, count, values, refined, segment.span_bytes))
+
+
+@_helper
+def _add_segment(plan: Any, segment: Any, weights: int, panel: int, summary: int, height: int, sums: int) -> None:
+    codes = weights + segment.codes + panel * segment.codes_stride
+    scales = weights + segment.scales + panel * segment.scales_stride
+    zeros = weights + segment.zeros + panel * segment.zeros_stride
+    rest = (segment.span_bytes, plan.row_bytes, codes, scales, zeros)
+    listing = summary + segment.prepared + COUNT_BYTES
+    prepared = listing + segment.span_count * SPAN_BYTES
+    multiply = segment.multiply_row if height == 1 else segment.multiply_tile
+    call(multiply, (segment.spans, segment.span_count, prepared, *rest, sums))
+    refined = prepared + segment.span_count * segment.span_bytes
+    for row in range(height):
+        offset = row * plan.row_bytes
+        count = at(listing + offset - COUNT_BYTES, np.int64)[0]
+        if count:
+            call(segment.multiply_row, (listing + offset, count, refined + offset, *rest, sums + row * SUMS_BYTES))
+
+
+@_helper
+def _multiply_panels(job: Any, task: int) -> None:
+    plan = at(job.plan, PLAN)
+    sums, ragged = stack(TILE_SUMS_BYTES), stack(SUMS_BYTES)
+    panels, tiles = (plan.outputs + PANEL - 1) // PANEL, (job.rows + TILE_ROWS - 1) // TILE_ROWS
+    row_part, column_part = task // job.column_parts, task % job.column_parts
+    row_parts = job.tasks // job.column_parts
+    first_row, last_row = tiles * row_part // row_parts * TILE_ROWS, tiles * (row_part + 1) // row_parts * TILE_ROWS
+    for panel in range(panels * column_part // job.column_parts, panels * (column_part + 1) // job.column_parts):
+        factors = job.weights + plan.factors + panel * SUMS_BYTES
+        bias = job.weights + plan.bias + panel * SUMS_BYTES if plan.bias >= 0 else 0
+        remaining = plan.outputs - panel * PANEL
+        row = first_row
+        while row < last_row and row < job.rows:
+            height = TILE_ROWS if row + TILE_ROWS <= job.rows else 1
+            for index in range(plan.segment_count):
+                segment = at(plan.segments + index * SEGMENT_BYTES, SEGMENT)
+                _add_segment(plan, segment, job.weights, panel, job.prepared + row * plan.row_bytes, height, sums)
+            for offset in range(height):
+                out = job.out + (row * plan.outputs + panel * PANEL) * job.item_bytes
+                summary, place = job.prepared + row * plan.row_bytes, ragged if remaining < PANEL else out
+                call(plan.finish, (sums + offset * SUMS_BYTES, summary, factors, bias, place, job.dtype))
+                if remaining < PANEL:
+                    copy(out, ragged, remaining * job.item_bytes)
+                row += 1
+
+
+def _work(address: int) -> int:
+    """What every thread runs."""
+    job = at(address, JOB)
+    # `torch.set_flush_denormal` reaches only the thread that calls it.
+    own_mode = swap_float_mode(job.float_mode)
+    task = claim(address)
+    while task < job.tasks:
+        if job.preparing:
+            _prepare_rows(job, task)
+        else:
+            _multiply_panels(job, task)
+        task = claim(address)
+    swap_float_mode(own_mode)
+    return 0
+
+
+@_helper
+def _launch(address: int, threads: int, handles: int) -> None:
+    job = at(address, JOB)
+    plan = at(job.plan, PLAN)
+    team = at(plan.team, TEAM)
+    job.next_task = 0
+    if threads > 1 and team.parallel:
+        # Always the whole team: OpenMP would end the spare threads, and torch would have to start them again.
+        call(team.parallel, (plan.work, address, threads, 0))
+        return
+    started = 0
+    for _ in range(threads - 1):
+        if np.int32(call(team.create, (handles + 8 * started, 0, plan.work, address))) == 0:
+            started += 1
+    call(plan.work, (address,))
+    for index in range(started):
+        call(team.join, (at(handles, np.int64)[index], 0))
+
+
+def _run(plan_address: int, weights: int, x: int, out: int, rows: int, dtype: int, threads: int) -> int:
+    plan, address = at(plan_address, PLAN), stack(JOB_BYTES)
+    team, job = at(plan.team, TEAM), at(address, JOB)
+    if rows * plan.columns * plan.outputs < team.least_work or not (team.parallel or team.create):
+        threads = 1
+    chunk = (CHUNK_BYTES // (plan.row_bytes * TILE_ROWS) + 1) * TILE_ROWS
+    chunk = rows if rows < chunk else chunk
+    preparers = 1 if chunk * plan.columns < LEAST_PARALLEL_INPUTS else threads
+    scratch = _malloc(8 * threads + 64 + chunk * plan.row_bytes + preparers * 8 * plan.columns)
+    if not scratch:
+        return 0
+
+    job.plan, job.weights, job.dtype, job.item_bytes = plan_address, weights, dtype, 2 if dtype else 4
+    job.float_mode = swap_float_mode(-1)
+    job.prepared = (scratch + 8 * threads + 63) & -64
+    job.staging = job.prepared + chunk * plan.row_bytes
+    panels, parts = (plan.outputs + PANEL - 1) // PANEL, 1 if threads == 1 else TASKS_PER_THREAD * threads
+    job.column_parts = panels if panels < parts else parts
+    for first in range(0, rows, chunk):
+        job.rows = chunk if first + chunk < rows else rows - first
+        job.x, job.out = x + first * plan.inputs * job.item_bytes, out + first * plan.outputs * job.item_bytes
+        job.preparing, job.tasks = 1, preparers
+        _launch(address, preparers, scratch)
+        job.preparing, job.tasks = 0, parts // job.column_parts * job.column_parts
+        _launch(address, threads, scratch)
+    _free(scratch)
+    return 1
+
+
+@functools.cache
+def worker() -> Any:
+    return jit.compile_cached(numba.cfunc, _work, "work", 1)
+
+
+@functools.cache
+def runner() -> Callable[..., int]:
+    """Returns 0 if memory ran out. This is the entry point itself, which spares each call Numba's dispatch."""
+    dispatcher = jit.compile_cached(numba.njit, _run, "run", 7, nogil=True, no_cfunc_wrapper=True)
+    return dispatcher.get_overload(dispatcher.signatures[0])

@@ -1,0 +1,150 @@
+"""The bridge to Numba: compiling with a disk cache, and raw memory in jitted code."""
+
+import functools
+import hashlib
+import inspect
+import logging
+import platform
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numba
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from .vectors import I8, I32, I64, VOID, Code, Value
+
+logger = logging.getLogger(__name__)
+
+_emitters: dict[str, Callable[..., None]] = {}
+
+
+@functools.cache
+def _source_stamp() -> str:
+    """Numba sees changes only in a jitted function's own file, so every cached name carries this."""
+    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    return hashlib.sha256(sources).hexdigest()[:12]
+
+
+def compile_cached(decorator: Callable[..., Any], function: Any, name: str, arguments: int, **options: bool) -> Any:
+    """Compiles a function of 64-bit integers with `numba.njit` or `numba.cfunc`."""
+    function.__qualname__ = f"{name}_{_source_stamp()}"
+    build = functools.partial(decorator, types.int64(*[types.int64] * arguments), error_model="numpy", **options)
+    try:
+        return build(cache=True)(function)
+    except Exception as error:
+        # No writable folder, a full disk and a damaged entry all raise differently. A fault of ours raises again.
+        logger.warning("Compiling a CPU kernel without Numba's disk cache (see NUMBA_CACHE_DIR): %s", error)
+        return build()(function)
+
+
+def parameter_count(emitter: Callable[..., None]) -> int:
+    """An emitter takes the `Code` to write into, and then the function's arguments."""
+    return len(inspect.signature(emitter).parameters) - 1
+
+
+@functools.cache
+def native(emitter: Callable[..., None], *settings: Any) -> Any:
+    """The C function that `emitter(*settings, code, *arguments)` writes. `call` runs it by its `address`."""
+    key = f"{emitter.__name__}_{hashlib.sha256(repr(settings).encode()).hexdigest()[:16]}"
+    _emitters[key] = functools.partial(emitter, *settings)
+
+    def function(a: int, b: int, c: int, d: int, e: int, f: int, g: int, h: int, i: int) -> int:
+        _emit(key, (a, b, c, d, e, f, g, h, i))
+        return 0
+
+    return compile_cached(numba.cfunc, function, key, _NATIVE_ARGUMENTS)
+
+
+_NATIVE_ARGUMENTS = 9
+
+
+@intrinsic(prefer_literal=True)
+def _emit(_: Any, key: Any, arguments: Any) -> Any:
+    def lower(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        emitter, code = _emitters[key.literal_value], Code(builder)
+        used = cgutils.unpack_tuple(builder, values[1])[: parameter_count(emitter)]
+        emitter(code, *[Value(code, value) for value in used])
+
+    return (types.void(key, arguments), lower) if isinstance(key, types.StringLiteral) else None
+
+
+@intrinsic
+def call(_: Any, function: Any, arguments: Any) -> Any:
+    """Calls the C function at an address with a tuple of integers. Every 64-bit ABI ignores the spare zeros."""
+
+    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        given = zip(cgutils.unpack_tuple(builder, values[1]), arguments, strict=True)
+        wide = [context.cast(builder, value, kind, types.int64) for value, kind in given]
+        wide += [I64(0)] * (_NATIVE_ARGUMENTS - len(wide))
+        return builder.call(builder.inttoptr(values[0], ir.FunctionType(I64, [I64] * len(wide)).as_pointer()), wide)
+
+    return types.int64(types.int64, arguments), lower
+
+
+@intrinsic
+def at(_: Any, address: Any, dtype: Any) -> Any:
+    """The record at an address, or for a plain dtype a pointer to index."""
+    kind = dtype.dtype if isinstance(dtype.dtype, types.Record) else types.CPointer(dtype.dtype)
+
+    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.inttoptr(values[0], context.get_value_type(kind))
+
+    return kind(types.int64, dtype), lower
+
+
+@intrinsic(prefer_literal=True)
+def stack(_: Any, size: Any) -> Any:
+    """The address of `size` zeroed bytes that last until the function returns."""
+
+    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        slot = cgutils.alloca_once(builder, ir.ArrayType(I8, size.literal_value))
+        slot.align = 64
+        return builder.ptrtoint(slot, I64)
+
+    return (types.int64(size), lower) if isinstance(size, types.IntegerLiteral) else None
+
+
+@intrinsic
+def copy(_: Any, destination: Any, source: Any, size: Any) -> Any:
+    def lower(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        pointers = [builder.inttoptr(value, I8.as_pointer()) for value in values[:2]]
+        cgutils.raw_memcpy(builder, *pointers, values[2], 1)
+
+    return types.void(types.int64, types.int64, types.int64), lower
+
+
+@intrinsic
+def claim(_: Any, counter: Any) -> Any:
+    """Atomically adds one to the int64 at an address, and returns what it was."""
+
+    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.atomic_rmw("add", builder.inttoptr(values[0], I64.as_pointer()), I64(1), "monotonic")
+
+    return types.int64(types.int64), lower
+
+
+@intrinsic
+def swap_float_mode(_: Any, mode: Any) -> Any:
+    """Returns this thread's floating-point control word, and sets it to `mode` unless that is negative."""
+
+    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        code, machine = Code(builder), platform.machine().lower()
+        wanted = Value(code, values[0])
+        if machine in ("x86_64", "amd64"):
+            place = Value(code, builder.ptrtoint(cgutils.alloca_once(builder, I32), I64)).address()
+            code.call("x86.sse.stmxcsr", VOID, place)
+            current = place.load(I32).to(I64)
+            place.store(current.where(wanted < 0, wanted).to(I32))
+            code.call("x86.sse.ldmxcsr", VOID, place)
+            return current.raw
+        if machine in ("aarch64", "arm64"):
+            current = code.call("aarch64.get.fpcr", I64)
+            code.call("aarch64.set.fpcr", VOID, current.where(wanted < 0, wanted))
+            return current.raw
+        return I64(0)
+
+    return types.int64(types.int64), lower

@@ -1,0 +1,179 @@
+"""A weight as the CPU kernels read it: one buffer of sections, each a stream that runs panel after panel."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from ... import bits
+from ..segments import Segment, Segmented
+from . import driver, jit, rows, targets, threads
+from .codes import PANEL, Coding, from_panels, to_panels
+from .tiles import CACHE_LINE, HEADER_BYTES, LONGEST_SPAN, SPAN, TILE_ROWS, Variant
+
+_DTYPE_INDEX = {dtype: index for index, dtype in enumerate(rows.DTYPES)}
+_TABLES = ("scales", "zeros")
+
+
+@dataclass(frozen=True)
+class Part:
+    """One segment."""
+
+    variant: Variant
+    inputs: int
+    group_size: int
+    float_zeros: bool
+
+    def panel_bytes(self) -> dict[str, int]:
+        groups = bits.ceil_div(self.inputs, self.group_size)
+        tables = {name: PANEL * groups * dtype.itemsize for name in _TABLES if (dtype := getattr(self.variant, name))}
+        return tables | {"codes": self.variant.coding.panel_bytes(self.inputs)}
+
+    def spans(self, first_column: int) -> np.ndarray:
+        block, found = self.variant.block, []
+        for group, start in enumerate(range(0, self.inputs, self.group_size)):
+            end = min(start + self.group_size, self.inputs)
+            for column in range(start - start % block, end, LONGEST_SPAN):
+                blocks = bits.ceil_div(min(LONGEST_SPAN, end - column), block)
+                found.append((first_column + column, self.variant.coding.panel_bytes(column), group, blocks))
+        return np.array(found, SPAN)
+
+
+class Program(NamedTuple):
+    run: Callable[..., int]
+    plan_address: int
+    arrays: list[np.ndarray]  # what the plan points to
+
+
+@dataclass(frozen=True)
+class Layout:
+    outputs: int
+    inputs: int
+    parts: tuple[Part, ...]
+    gathers: bool
+    has_bias: bool
+
+    @property
+    def panels(self) -> int:
+        return bits.ceil_div(self.outputs, PANEL)
+
+    @property
+    def columns(self) -> int:
+        return sum(part.inputs for part in self.parts)
+
+    @cached_property
+    def sections(self) -> dict[str, slice]:
+        """Decoders read a byte to either side of the codes, so codes come neither first nor last."""
+        sizes = {"gather": 4 * self.columns * self.gathers, "bias": 4 * PANEL * self.panels * self.has_bias}
+        for index, part in enumerate(self.parts):
+            sizes |= {f"{name}{index}": self.panels * size for name, size in part.panel_bytes().items()}
+        sizes["factors"] = 4 * PANEL * self.panels
+        sections, end = {}, 0
+        for name, size in sizes.items():
+            if size:
+                start = bits.round_up(max(end, name.startswith("codes")), CACHE_LINE)
+                end = start + size
+                sections[name] = slice(start, end)
+        return sections
+
+    def multiply(self, buffer: torch.Tensor, x: torch.Tensor, out: torch.Tensor, rows: int) -> None:
+        run, plan, _ = self._program
+        x = x.contiguous()
+        if not run(
+            plan, buffer.data_ptr(), x.data_ptr(), out.data_ptr(), rows, _DTYPE_INDEX[x.dtype], torch.get_num_threads()
+        ):
+            raise MemoryError("no memory for the CPU kernel's copy of x")
+
+    def unpack(self, buffer: torch.Tensor) -> Segmented:
+        def table(name: str, dtype: torch.dtype | None) -> torch.Tensor | None:
+            return dtype and from_panels(self._table(buffer, name, dtype), self.outputs).float()
+
+        segments = []
+        for index, part in enumerate(self.parts):
+            coding = part.variant.coding
+            codes = coding.unpack(buffer[self.sections[f"codes{index}"]], self.outputs, part.inputs)
+            scales, zeros = (table(f"{name}{index}", getattr(part.variant, name)) for name in _TABLES)
+            segments.append(
+                Segment(coding.scalar, part.inputs, part.group_size, codes, scales, zeros, part.float_zeros)
+            )
+        gather = self._vector(buffer, "gather", torch.int32).clone() if self.gathers else None
+        bias = self._vector(buffer, "bias")[: self.outputs].clone() if self.has_bias else None
+        factors = self._vector(buffer, "factors")[: self.outputs].clone()
+        return Segmented(self.inputs, tuple(segments), gather, factors, bias)
+
+    def fill(self, weight: Segmented) -> torch.Tensor:
+        buffer = torch.zeros(self.sections["factors"].stop, dtype=torch.uint8, device="cpu")
+        for index, (part, segment) in enumerate(zip(self.parts, weight.segments, strict=True)):
+            part.variant.coding.pack(segment.codes, buffer[self.sections[f"codes{index}"]])
+            for name in _TABLES:
+                if dtype := getattr(part.variant, name):
+                    to_panels(getattr(segment, name), self._table(buffer, f"{name}{index}", dtype))
+        for name in ("gather", "factors", "bias"):
+            if (values := getattr(weight, name)) is not None:
+                self._vector(buffer, name, values.dtype)[: len(values)] = values
+        return buffer
+
+    def _vector(self, buffer: torch.Tensor, name: str, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+        return buffer[self.sections[name]].view(dtype)
+
+    def _table(self, buffer: torch.Tensor, name: str, dtype: torch.dtype) -> torch.Tensor:
+        return self._vector(buffer, name, dtype).view(self.panels, -1, PANEL)
+
+    @cached_property
+    def _program(self) -> Program:
+        """Compiles the kernels, or loads them from disk, and describes this layout to the driver."""
+        starts = {name: section.start for name, section in self.sections.items()}
+        segments, arrays = np.zeros(len(self.parts), driver.SEGMENT), []
+        column, row_bytes = 0, driver.ROW_HEADER_BYTES
+        for index, (part, segment) in enumerate(zip(self.parts, segments, strict=True)):
+            variant, spans = part.variant, part.spans(column)
+            span_bytes = HEADER_BYTES + int(spans["blocks"].max()) * variant.block_bytes
+            segment["spans"], segment["span_count"], segment["span_bytes"] = spans.ctypes.data, len(spans), span_bytes
+            segment["prepared"] = row_bytes
+            segment["prepare"] = jit.native(Variant.prepare, variant).address
+            segment["multiply_row"] = jit.native(Variant.multiply, variant, 1).address
+            segment["multiply_tile"] = jit.native(Variant.multiply, variant, TILE_ROWS).address
+            for name, size in part.panel_bytes().items():
+                segment[name], segment[f"{name}_stride"] = starts[f"{name}{index}"], size
+            arrays.append(spans)
+            column += part.inputs
+            row_bytes += driver.prepared_bytes(len(spans), span_bytes)
+
+        target = self.parts[0].variant.coding.target
+        fields = {name: starts.get(name, -1) for name in ("gather", "factors", "bias")}
+        fields |= {
+            "inputs": self.inputs,
+            "outputs": self.outputs,
+            "columns": self.columns,
+            "normalise": jit.native(rows.normalise, target).address,
+            "finish": jit.native(rows.finish, target).address,
+            "work": driver.worker().address,
+            "team": threads.team.ctypes.data,
+            # An odd number of cache lines, so that a tile's rows fall in different cache sets.
+            "row_bytes": bits.round_up(row_bytes, CACHE_LINE) | CACHE_LINE,
+            "segment_count": len(segments),
+            "segments": segments.ctypes.data,
+        }
+        plan = np.array([tuple(fields[name] for name in driver.PLAN.names or ())], driver.PLAN)
+        return Program(driver.runner(), plan.ctypes.data, [plan, segments, *arrays])
+
+
+def _narrowest(table: torch.Tensor | None, *dtypes: torch.dtype) -> torch.dtype | None:
+    """The first of `dtypes` that holds a table exactly, or else float32."""
+    if table is None:
+        return None
+    return next((dtype for dtype in dtypes if torch.equal(table.to(dtype).float(), table)), torch.float32)
+
+
+def pack(weight: Segmented) -> tuple[Layout, torch.Tensor]:
+    target, parts = targets.choose(), []
+    for segment in weight.segments:
+        scales = _narrowest(segment.scales, torch.float16)
+        zeros = _narrowest(segment.zeros, *[torch.uint8] * (not segment.float_zeros), torch.float16)
+        variant = Variant(Coding(target, segment.scalar), segment.group_size == 16, scales, zeros)
+        parts.append(Part(variant, segment.inputs, segment.group_size, segment.float_zeros))
+    layout = Layout(weight.outputs, weight.inputs, tuple(parts), weight.gather is not None, weight.bias is not None)
+    return layout, layout.fill(weight)

@@ -1,0 +1,194 @@
+"""Emitters for the product: x to 16-bit fixed point, and a tile of rows times one panel.
+
+Both walk a list of spans. A span is up to 128 inputs of one group, and x has one power-of-two step in it, so its
+products add up exactly in 32 bits and only then meet the scale and the zero point.
+"""
+
+import itertools
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from . import rows
+from .codes import PANEL, Coding
+from .vectors import F32, I8, I16, I32, Address, Code, Value, Variable
+
+TILE_ROWS = 4
+LONGEST_SPAN = 128
+SPAN = np.dtype([(name, np.int32) for name in ("column", "codes", "group", "blocks")])
+
+# A span of a prepared row: its step, where its integer sums start, minus its sum as a float, and then its blocks.
+STEP, START, NEGATED_SUM, HEADER_BYTES = 0, 4, 8, 16
+
+PREFETCH_BYTES = 4096
+CACHE_LINE = 64
+SMALLEST_EXPONENT = 127 - 60  # keeps denormals, which are slow and may be flushed, out of the sums
+ROUNDING = 1.5 * 2**23  # adding this leaves the nearest integer in a float's low bits
+
+
+def _span_field(spans: Value, index: Value, name: str) -> Value:
+    return (spans.address() + index * SPAN.itemsize + 4 * (SPAN.names or ()).index(name)).load(I32)
+
+
+@dataclass(frozen=True)
+class Variant:
+    """All that compiled code depends on. Shapes, group sizes and x's dtype are arguments."""
+
+    coding: Coding
+    small_groups: bool  # of 16 inputs; others are multiples of 32
+    scales: torch.dtype | None
+    zeros: torch.dtype | None
+
+    @property
+    def block(self) -> int:
+        """Inputs in one pass of the inner loop."""
+        return max(16 if self.small_groups else 32, self.coding.period * self.coding.slots)
+
+    @property
+    def block_bytes(self) -> int:
+        """Of a prepared row."""
+        return self.block * (4 if self.coding.uses_floats else 2)
+
+    @property
+    def planes(self) -> int:
+        """Where `dot` takes bytes, x goes in as its low bytes and its high bytes."""
+        return 16 // self.coding.slot_bits
+
+    def prepare(self, code: Code, spans: Value, count: Value, row: Value, prepared: Value, span_bytes: Value) -> None:
+        """Writes these spans of a normalised row as `multiply` reads them, and leaves in the row what rounding lost."""
+        with code.loop(count) as index:
+            source = row.address() + _span_field(spans, index, "column") * 4
+            header = prepared.address() + index * span_bytes
+            blocks, group = (_span_field(spans, index, name) for name in ("blocks", "group"))
+            if self.coding.uses_floats:
+                header.store(code.constant(F32, [0]))
+                with code.loop(blocks) as block:
+                    values = (source + block * self.block_bytes).load(F32, self.block) * self.coding.unit
+                    (header + HEADER_BYTES + block * self.block_bytes).store(values)
+            else:
+                self._round_span(code, source, header, blocks, group)
+
+    def _round_span(self, code: Code, source: Address, header: Address, blocks: Value, group: Value) -> None:
+        def inputs(block: Value) -> Value:
+            values = (source + block * (4 * self.block)).load(F32, self.block)
+            if self.small_groups and self.block == 32:
+                # Odd widths interleave two groups of 16, so each runs the whole block with zeros for the other.
+                return values.where(code.constant(I32, [0] * 16 + [1] * 16).equals(group & 1), 0)
+            return values
+
+        top = Variable(code.constant(I32, [0] * self.block))
+        with code.loop(blocks) as block:
+            top.value = top.value.max(inputs(block).view(I32) & rows.MAGNITUDE)
+        # The margin of 1/64 keeps the rounded high byte under 128.
+        exponent = (top.value.reduce("smax") + (1 << 17) >> 23).max(SMALLEST_EXPONENT) - 14
+        step, inverse = rows.power_of_two(exponent), rows.power_of_two(exponent.like(254) - exponent)
+
+        total = Variable(top.value.like(0))
+        with code.loop(blocks) as block:
+            shifted = inputs(block).times_plus(inverse, ROUNDING)
+            place = source + block * (4 * self.block)
+            place.store((shifted.like(ROUNDING) - shifted).times_plus(step, place.load(F32, self.block)))
+            integers = shifted.view(I32) - shifted.like(ROUNDING).view(I32)
+            total.value += integers
+            ordered = integers.to(I16).pick(self.coding.input_order(self.block))
+            planes = [ordered] if self.planes == 1 else [ordered.to(I8), (ordered + 128 >> 8).to(I8)]
+            for index, plane in enumerate(planes):
+                (header + (HEADER_BYTES + index * self.block) + block * self.block_bytes).store(plane)
+
+        row_sum = total.value.reduce("add")
+        (header + STEP).store(step * self.coding.unit)
+        (header + START).store(row_sum * -self._constant_zero)
+        (header + NEGATED_SUM).store((row_sum * -1).to(F32))
+
+    @property
+    def _constant_zero(self) -> int:
+        """Costs nothing, since the sums start from it. They may wrap around on the way, and still end right."""
+        return self.coding.offset + (0 if self.zeros else self.coding.scalar.default_zero)
+
+    def multiply(
+        self,
+        height: int,
+        code: Code,
+        spans: Value,
+        count: Value,
+        prepared: Value,
+        span_bytes: Value,
+        row_bytes: Value,
+        codes: Value,
+        scales: Value,
+        zeros: Value,
+        sums: Value,
+    ) -> None:
+        """Adds `height` prepared rows times these spans of one panel to float32 `sums` [height, PANEL]."""
+        lanes = self.coding.target.lanes
+        width = min(PANEL, lanes * (4 if height == 1 else 2))  # as many outputs as have room in registers
+        cells = list(itertools.product(range(height), range(0, width, lanes)))
+        with code.loop(count) as index:
+            headers = [prepared.address() + index * span_bytes + row_bytes * row for row in range(height)]
+            words = codes.address() + _span_field(spans, index, "codes")
+            blocks, group = (_span_field(spans, index, name) for name in ("blocks", "group"))
+            for table, dtype in ((scales, self.scales), (zeros, self.zeros)):
+                if dtype:
+                    (table.address() + group * (PANEL * dtype.itemsize) + PREFETCH_BYTES // 4).prefetch()
+
+            with code.loop(PANEL // width) as part:
+                first = part * width
+                products = self._span_products(code, headers, words + first * self.coding.word_bytes, blocks, width)
+                entry = group.to(first.element) * PANEL + first
+                scale = {n: self._table(scales, self.scales, entry + n) for n in range(0, width, lanes)}
+                zero = {n: self._table(zeros, self.zeros, entry + n) for n in range(0, width, lanes)}
+                for row, n in cells:
+                    product, place = products[row, n], sums.address() + (first + (row * PANEL + n)) * 4
+                    if self.zeros:
+                        product = zero[n].times_plus((headers[row] + NEGATED_SUM).load(F32), product)
+                    if not self.coding.uses_floats:
+                        product *= (headers[row] + STEP).load(F32)
+                    place.store(product.times_plus(scale[n], place.load(F32, lanes)))
+
+    def _span_products(
+        self, code: Code, headers: list[Address], words: Address, blocks: Value, width: int
+    ) -> dict[tuple[int, int], Value]:
+        """The inner loop. Returns float32 vectors by row and first output."""
+        coding, lanes = self.coding, self.coding.target.lanes
+        outputs, element = range(0, width, lanes), F32 if coding.uses_floats else I32
+        totals = {}
+        for row, n, plane in itertools.product(range(len(headers)), outputs, range(self.planes)):
+            starts = self._constant_zero and plane == 0
+            start = (headers[row] + START).load(I32) if starts else code.constant(element, [0])
+            totals[row, n, plane] = Variable(start.spread(lanes))
+
+        with code.loop(blocks) as block:
+            block_words = words + block * coding.panel_bytes(self.block)
+            for offset in range(0, coding.panel_bytes(self.block), CACHE_LINE):
+                if offset % (PANEL * coding.word_bytes) < width * coding.word_bytes:
+                    (block_words + (PREFETCH_BYTES + offset)).prefetch()
+            for index in range(self.block // coding.slots):
+                weights = {n: coding.decode(block_words + n * coding.word_bytes, index) for n in outputs}
+                for (row, header), plane in itertools.product(enumerate(headers), range(self.planes)):
+                    place = header + block * self.block_bytes + (HEADER_BYTES + plane * self.block + 4 * index)
+                    x = place.load(F32).spread(lanes)
+                    for n in outputs:
+                        total = totals[row, n, plane]
+                        if coding.uses_floats:
+                            total.value = weights[n].times_plus(x, total.value)
+                        else:
+                            total.value = coding.target.dot(total.value, weights[n], x)
+
+        products = {}
+        for row, n in itertools.product(range(len(headers)), outputs):
+            product = totals[row, n, 0].value
+            if self.planes == 2:
+                product += totals[row, n, 1].value << 8
+            products[row, n] = product if coding.uses_floats else product.to(F32)
+        return products
+
+    def _table(self, table: Value, dtype: torch.dtype | None, entry: Value) -> Value:
+        """One vector of scales or zero points as float32; ones if there is no such table."""
+        target = self.coding.target
+        if dtype is None:
+            return table.code.constant(F32, [1] * target.lanes)
+        place = table.address() + entry * dtype.itemsize
+        if dtype == torch.uint8:
+            return place.load(I8, target.lanes).to(I32, signed=False).to(F32)
+        return rows.load(target, place, dtype, target.lanes)
