@@ -53,6 +53,18 @@ class Scalar:
         values = [self.value(code) for code in range(1 << self.bits)]
         return torch.tensor(values, dtype=torch.float32, device=codes.device)[codes.int()]
 
+    def encode(self, values: torch.Tensor) -> torch.Tensor:
+        """The uint8 codes nearest to finite float32 values, with ties to even."""
+        if not self.is_float:
+            return values.round().clamp_(0, self.largest).to(torch.int16).to(torch.uint8)
+        # Adding a power of two whose last place is this type's spacing makes float32 do the rounding.
+        dropped, lowest = 23 - self.mantissa_bits, 128 - self.exponent_bias
+        sizes = values.abs().clamp_(max=self.largest)
+        exponents = (sizes.view(torch.int32) >> 23).clamp_(min=lowest)
+        steps = sizes.add_((exponents + dropped << 23).view(torch.float32)).view(torch.int32).bitwise_and_(0xFF)
+        codes = steps.add_(exponents.sub_(lowest), alpha=1 << self.mantissa_bits).to(torch.uint8)
+        return codes.add_(values.signbit().view(torch.uint8), alpha=1 << self.bits - 1)
+
 
 INTEGERS = {bits: Scalar(f"int{bits}", bits) for bits in range(1, 9)}
 E2M1 = Scalar("e2m1", 4, exponent_bits=2)

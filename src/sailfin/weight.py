@@ -1,6 +1,9 @@
 """The one meaning of a quantized matrix, whatever its format or device."""
 
+import math
 from dataclasses import dataclass, field, replace
+from numbers import Integral
+from typing import Any
 
 import torch
 
@@ -15,12 +18,37 @@ TENSOR_FIELDS = ("scales", "scale_maxima", "zeros", "order", "outer_scale", "bia
 
 def split_into_groups(inputs: int, group_size: int) -> tuple[int, ...]:
     """The sizes of equal groups with a short last one. A `group_size` of -1 is one group."""
-    if group_size == -1:
-        return (inputs,)
-    if group_size < 1:
-        raise WeightError(f"group_size must be positive or -1, not {group_size}")
+    if not isinstance(group_size, Integral) or isinstance(group_size, bool) or (group_size < 1 and group_size != -1):
+        raise WeightError(f"group_size must be a positive integer or -1, not {group_size!r}")
+    group_size = inputs if group_size == -1 else int(group_size)
     whole, rest = divmod(inputs, group_size)
     return (group_size,) * whole + (rest,) * bool(rest)
+
+
+def column_groups(group_sizes: tuple[int, ...], device: torch.device) -> torch.Tensor:
+    """The group of each stored column."""
+    return torch.repeat_interleave(torch.tensor(group_sizes, device=device), output_size=sum(group_sizes))
+
+
+def inverse_order(order: torch.Tensor) -> torch.Tensor:
+    """int64 [K]: the stored column of each input."""
+    natural = torch.arange(len(order), device=order.device)
+    return torch.empty_like(natural).index_copy_(0, order.long(), natural)
+
+
+def unless_natural(order: torch.Tensor) -> torch.Tensor | None:
+    """`order` as a weight holds it."""
+    return None if torch.equal(order.long(), torch.arange(len(order), device=order.device)) else order.int()
+
+
+def all_finite(tensor: torch.Tensor) -> bool:
+    return all(math.isfinite(bound) for bound in tensor.detach().aminmax())
+
+
+def decode_scale_codes(codes: torch.Tensor, maxima: torch.Tensor) -> torch.Tensor:
+    """EXL2 defines its scales by these two float16 roundings."""
+    unit = (maxima.float() / 256).half().float()
+    return (codes.float().square() * unit[..., None, :]).half().float()
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,11 +75,14 @@ class Run:
 
     def dequantize(self, scales: torch.Tensor, zeros: torch.Tensor | None) -> torch.Tensor:
         """float32 [..., N, inputs], from this run's float32 [..., N, groups] scales and zero points."""
-        sizes = torch.tensor(self.group_sizes, device=self.codes.device)
-        group = torch.repeat_interleave(sizes, output_size=self.inputs)
         values = self.scalar.decode(self.unpacked())
-        values -= self.scalar.default_zero if zeros is None else zeros[..., group]
-        return values.mul_(scales[..., group])
+        groups: Any
+        if len(set(self.group_sizes)) == 1:
+            values, groups = values.unflatten(-1, (len(self.group_sizes), -1)), None
+        else:
+            groups = column_groups(self.group_sizes, values.device)
+        values -= self.scalar.default_zero if zeros is None else zeros[..., groups]
+        return values.mul_(scales[..., groups]).flatten(self.codes.ndim - 1)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -98,9 +129,19 @@ class QuantizedWeight:
         moved: dict = {name: tensor.to(device) for name, tensor in self.side_tensors().items()}
         return replace(self, runs=runs, **moved)
 
+    def to_tensors(self, format: str, lossy: bool = False, **options: Any) -> dict[str, torch.Tensor]:
+        """This weight in a format: exactly, or ConversionError says why not. `lossy` allows rounding the scales."""
+        from .formats import plan
+
+        return plan(self, format, lossy, **options).tensors()
+
+    @property
+    def group_sizes(self) -> tuple[int, ...]:
+        return tuple(size for run in self.runs for size in run.group_sizes)
+
     def group_scales(self) -> torch.Tensor:
         """float32 [..., N, G], without the outer scale."""
-        return self._per_output(self._decoded_scales())
+        return self._per_output(self.decoded_scales())
 
     def group_zeros(self) -> torch.Tensor | None:
         """float32 [..., N, G], or None if each run has its type's default zero point."""
@@ -119,6 +160,20 @@ class QuantizedWeight:
         outer = self.outer_scale[..., None]
         return values / outer if self.outer_divides else values * outer
 
+    def reciprocal_outer_scale(self) -> tuple[torch.Tensor, bool]:
+        """The outer scale turned from a divisor to a multiplier or back, and whether that changes no weight."""
+        assert self.outer_scale is not None
+        outer = self.outer_scale.unique()
+        turned = 1 / outer
+        exact = bool((outer.frexp()[0].abs() == 0.5).all()) and all_finite(turned)
+        if not exact and all(run.scalar.is_float for run in self.runs) and self.scales.dtype.itemsize == 1:
+            # Few enough products exist to try them all.
+            codes = torch.cat([run.scalar.decode(torch.arange(1 << run.scalar.bits)) for run in self.runs])
+            products = (codes.nan_to_num().to(self.device)[:, None] * self.decoded_scales().unique()).unique()
+            pairs = zip(outer, turned, strict=True) if self.outer_divides else zip(turned, outer, strict=True)
+            exact = all(torch.equal(products / divisor, products * multiplier) for divisor, multiplier in pairs)
+        return 1 / self.outer_scale, exact
+
     def dequantize(self, dtype: torch.dtype = torch.float32) -> torch.Tensor:
         """The dense matrix, computed in float32 and then rounded to `dtype`."""
         parts = zip(self.runs, self.by_run(self.group_scales()), self.by_run(self.group_zeros()), strict=True)
@@ -130,12 +185,9 @@ class QuantizedWeight:
         """Every tensor but the codes, by field name."""
         return {name: tensor for name in TENSOR_FIELDS if (tensor := getattr(self, name)) is not None}
 
-    def _decoded_scales(self) -> torch.Tensor:
-        if self.scale_maxima is None:
-            return self.scales.float()
-        # EXL2 defines its scales by these two float16 roundings.
-        unit = (self.scale_maxima.float() / 256).half().float()
-        return (self.scales.float().square() * unit[..., None, :]).half().float()
+    def decoded_scales(self) -> torch.Tensor:
+        """float32, shaped as `scales`."""
+        return self.scales.float() if self.scale_maxima is None else decode_scale_codes(self.scales, self.scale_maxima)
 
     def _per_output(self, blocks: torch.Tensor) -> torch.Tensor:
         if self.block_rows == 1:
@@ -165,6 +217,8 @@ class QuantizedWeight:
     ) -> None:
         if tensor is None:
             return
+        if not isinstance(tensor, torch.Tensor):
+            raise WeightError(f"{name} must be a tensor, not {type(tensor).__name__}")
         if tensor.dtype not in dtypes:
             raise WeightError(f"{name} must be {' or '.join(map(str, dtypes))}, not {tensor.dtype}")
         if tuple(tensor.shape) not in shapes:
@@ -175,9 +229,9 @@ class QuantizedWeight:
 
     def _check_values(self) -> None:
         outer = self.outer_scale
-        floats = {"scales": self._decoded_scales(), "zeros": self.zeros, "outer_scale": outer, "bias": self.bias}
+        floats = {"scales": self.decoded_scales(), "zeros": self.zeros, "outer_scale": outer, "bias": self.bias}
         for name, tensor in floats.items():
-            if tensor is not None and tensor.is_floating_point() and not tensor.isfinite().all():
+            if tensor is not None and tensor.is_floating_point() and not all_finite(tensor):
                 raise WeightError(f"{name} holds NaN or infinity")
         if outer is not None and self.outer_divides and not outer.all():
             raise WeightError("outer_scale divides by zero")
@@ -196,6 +250,8 @@ def _check_run_values(run: Run, zeros: torch.Tensor | None) -> None:
     # A zero point stored as "minus one" can come back as 2^bits.
     if zeros is not None and not zeros.is_floating_point() and (largest := int(zeros.max())) > 1 << scalar.bits:
         raise WeightError(f"zero point {largest} is out of range for {scalar.name}")
-    magnitude = (1 << scalar.bits - 1) - 1
-    if scalar.has_nan and int((run.unpacked() & magnitude).max()) == magnitude:
-        raise WeightError(f"the {scalar.name} codes hold NaN")
+    if scalar.has_nan:
+        # NaN is the largest byte, read as signed or as unsigned.
+        octets = bits.reinterpret(run.codes, torch.uint8)[..., : run.inputs]
+        if octets.max() == 0xFF or octets.view(torch.int8).max() == 0x7F:
+            raise WeightError(f"the {scalar.name} codes hold NaN")
