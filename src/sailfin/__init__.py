@@ -7,6 +7,7 @@ from .errors import CheckpointError, ConversionError, InputError, KernelError, S
 from .formats import from_tensors
 from .nn.linear import Linear
 from .quantize import quantize
+from .slicing import concat
 from .weight import QuantizedWeight
 
 if TYPE_CHECKING:
@@ -22,6 +23,7 @@ __all__ = [
     "QuantizedWeight",
     "SailfinError",
     "WeightError",
+    "concat",
     "from_tensors",
     "load",
     "quantize",

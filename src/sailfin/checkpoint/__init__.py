@@ -1,0 +1,1 @@
+"""Model folders: config files, stored tensor names, and streaming safetensors in and out."""

@@ -1,0 +1,130 @@
+"""compressed-tensors folders, as llm-compressor writes them."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import torch
+
+from ... import bits
+from ...errors import CheckpointError
+from ...formats import Plan, from_tensors, plan
+from ...formats.compressed_tensors import FORMATS
+from ...weight import QuantizedWeight
+from .base import (
+    Schema,
+    Settings,
+    Target,
+    Tensors,
+    choice,
+    grouped,
+    is_embedding,
+    matches,
+    refuse_if_set,
+    setting,
+    widest_bits,
+)
+
+NAME = "compressed-tensors"
+_BYTE_SCALES = {torch.float8_e8m0fnu: "torch.uint8", torch.float8_e4m3fn: "torch.float8_e4m3fn"}
+
+
+class CompressedTensors(Schema):
+    name = NAME
+    marks = frozenset({"weight_packed", "weight_scale", "weight_zero_point", "weight_g_idx", "weight_global_scale"})
+    others = frozenset({"weight", "weight_shape", "bias"})
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        refuse_if_set(settings, "transform_config", "moe_sparsity_config")
+        # Zeros that are stored like any other weight need nothing from a reader.
+        if setting(settings, dict, "sparsity_config", default={}).get("format") != "dense":
+            refuse_if_set(settings, "sparsity_config")
+        choice(settings, ["compressed", "frozen"], "quantization_status", default="compressed")
+        groups = setting(settings, dict, "config_groups", default={})
+        self._groups = [setting(groups, dict, name) for name in groups]
+        self._by_target: dict[str, Settings] = {}
+        for group in self._groups:
+            if weights := setting(group, dict, "weights", default=None):
+                refuse_if_set(weights, "sub_block_structure")
+                format = choice(group if group.get("format") else settings, FORMATS, "format")
+                for target in setting(group, list, "targets"):
+                    self._by_target.setdefault(str(target), weights | {"format": format})
+        self._patterns = [target for target in self._by_target if target.startswith("re:")]
+
+    @property
+    def unapplied(self) -> list[str]:
+        activations = any(group.get("input_activations") or group.get("output_activations") for group in self._groups)
+        return ["activation"] * activations + ["KV-cache"] * bool(self.settings.get("kv_cache_scheme"))
+
+    def read(self, module: str, tensors: Tensors) -> QuantizedWeight:
+        return from_tensors(NAME, tensors, **self._weights_of(module))
+
+    def write(self, module: str, weight: QuantizedWeight) -> Tensors:
+        options, [run] = self._weights_of(module), weight.runs
+        tensors = weight.to_tensors(NAME, symmetric=options.get("symmetric") is not False and weight.zeros is None)
+        if options["format"] in ("int-quantized", "naive-quantized") and not run.scalar.is_float:
+            del tensors["weight_shape"]
+            codes = bits.unpack(tensors.pop("weight_packed"), run.scalar.bits, run.inputs)
+            tensors["weight"] = (codes - run.scalar.default_zero).view(torch.int8)
+            if "weight_zero_point" in tensors:
+                zeros = bits.unpack(tensors["weight_zero_point"].mT, run.scalar.bits, weight.shape[0]).mT
+                tensors["weight_zero_point"] = (zeros - run.scalar.default_zero).view(torch.int8)
+        if weight.block_rows > 1 and not run.scalar.is_float:
+            # The writer gives integers a scale for each output, which this config does not describe.
+            tensors["weight_scale"] = weight.scales[0] if options.get("strategy") == "tensor" else weight.scales
+        return tensors
+
+    def _weights_of(self, module: str) -> Settings:
+        """A name goes before a pattern, and a pattern before a class. `ignore` cannot undo what is stored."""
+        patterns = (pattern for pattern in self._patterns if matches(pattern[3:], module))
+        target = module if module in self._by_target else next(patterns, None)
+        kind = "Embedding" if is_embedding(module) else "Linear"
+        if weights := self._by_target.get(target or kind):
+            return weights
+        # Names in the config may be those of the loaded model, which can differ from the stored ones.
+        tail = module[module.find(".layers.") :] if ".layers." in module else module
+        similar = [weights for name, weights in self._by_target.items() if name.endswith(tail)]
+        candidates = similar or list(self._by_target.values())
+        if not candidates or any(weights != candidates[0] for weights in candidates):
+            raise CheckpointError("it is stored quantized, but no entry of `config_groups` targets it")
+        return candidates[0]
+
+
+class CompressedTensorsTarget(Target):
+    name = NAME
+
+    def plan(self, weight: QuantizedWeight, lossy: bool, group_size: int | None) -> Plan:
+        planned = plan(weight, NAME, lossy, num_bits=widest_bits(weight))
+        size = planned.options["group_size"]
+        # The library takes no short last group, so the groups are cut to a size that divides the inputs.
+        if size and size > (common := math.gcd(size, planned.inputs)) >= 8:
+            return plan(weight, NAME, lossy, num_bits=widest_bits(weight), group_size=common)
+        return planned
+
+    def nearest(self, bits: int, group_size: int | None) -> Settings:
+        return {"scheme": f"int{bits}", "group_size": 32, "symmetric": False}
+
+    def traits(self, plan: Plan) -> Settings:
+        scale_dtype = _BYTE_SCALES.get(plan.scales.dtype)
+        return plan.options | {"dynamic": False} | ({"scale_dtype": scale_dtype} if scale_dtype else {})
+
+    def describe(self, layers: Mapping[str, Settings], dense: Sequence[str]) -> Settings:
+        groups = [
+            {
+                "targets": modules if index else ["Linear", *filter(is_embedding, modules)],
+                "format": traits["format"],
+                "weights": {key: value for key, value in traits.items() if key != "format"},
+                "input_activations": None,
+                "output_activations": None,
+            }
+            for index, (traits, modules) in enumerate(grouped(layers))
+        ]
+        formats = {traits["format"] for traits in layers.values()}
+        return {
+            "quant_method": NAME,
+            "quantization_status": "compressed",
+            "format": formats.pop() if len(formats) == 1 else "mixed-precision",
+            "config_groups": {f"group_{index}": group for index, group in enumerate(groups)},
+            "ignore": list(dense),
+            "kv_cache_scheme": None,
+        }

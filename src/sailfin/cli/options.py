@@ -1,0 +1,18 @@
+"""Arguments that several commands take."""
+
+from typing import Annotated
+
+import typer
+
+SCHEMES = "int1 to int8, fp8, mxfp8, mxfp4 or nvfp4"
+
+Model = Annotated[str, typer.Argument(metavar="MODEL", help="A folder, or a hub id such as owner/name[@branch].")]
+Out = Annotated[str, typer.Argument(metavar="OUT", help="The folder to write.")]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace OUT if it is an earlier model folder.")]
+GroupSize = Annotated[
+    int | None, typer.Option(help="Inputs that share a scale; -1 for all of them. [default: the scheme's own]")
+]
+Symmetric = Annotated[
+    bool | None,
+    typer.Option("--symmetric/--zero-points", help="Integers without or with zero points. [default: the scheme's own]"),
+]

@@ -1,0 +1,1 @@
+"""Sailfin inside other libraries."""

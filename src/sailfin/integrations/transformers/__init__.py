@@ -1,0 +1,1 @@
+"""Quantized checkpoints as ordinary transformers models."""

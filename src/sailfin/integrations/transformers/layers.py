@@ -1,0 +1,95 @@
+"""The modules that take the place of a model's linear layers and expert stacks."""
+
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+from torch import nn
+from torch.utils._pytree import tree_map_only
+
+from ...errors import InputError
+from ...nn.linear import Linear
+from ...weight import QuantizedWeight
+
+
+class ModelLinear(Linear):
+    """A `Linear` that also has `weight` and `bias`, since model code reads them, mostly for a dtype or a device."""
+
+    def __init__(self, weight: QuantizedWeight, dtype: torch.dtype) -> None:
+        super().__init__(weight)
+        self._dtype, self._has_bias = dtype, weight.bias is not None
+
+    @property
+    def weight(self) -> torch.Tensor:
+        return _DenseView(self, (self.out_features, self.in_features), QuantizedWeight.dequantize)
+
+    @property
+    def bias(self) -> torch.Tensor | None:
+        return _DenseView(self, (self.out_features,), lambda weight: weight.bias) if self._has_bias else None
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
+        self._dtype = fn(self.packed.new_empty(0, dtype=self._dtype)).dtype  # type: ignore[operator]
+        return super()._apply(fn, recurse)
+
+
+class _DenseView(torch.Tensor):
+    """A read-only tensor that is decoded only when an operator needs its values."""
+
+    decode: Callable[[], torch.Tensor]
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def __new__(cls, layer: ModelLinear, shape: tuple[int, ...], part: Callable) -> "_DenseView":
+        view = torch.Tensor._make_wrapper_subclass(cls, shape, dtype=layer._dtype, device=layer._device)
+        view.decode = lambda: part(layer.export()).to(layer._dtype)
+        return view
+
+    def __init__(self, *_: Any) -> None:
+        pass
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if func._schema.is_mutable and isinstance(args[0], cls):
+            raise InputError("a quantized layer's weight cannot be changed in place")
+        args, kwargs = tree_map_only(cls, lambda view: view.decode(), (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+
+class Vacancy(nn.Module):
+    """Holds a layer's place, with no parameters, while transformers loads the rest."""
+
+    def __init__(self, stack: nn.Module | None) -> None:
+        super().__init__()
+        self.__dict__["stack"] = stack  # not as a child, or its parameters would be loaded
+
+
+class LoopedExperts(nn.Module):
+    """An expert stack of transformers with a layer for each expert and projection, run one expert after another."""
+
+    def __init__(self, stack: Any) -> None:
+        super().__init__()
+        self.num_experts = len(stack.down_proj)
+        for name in list(stack._parameters):
+            delattr(stack, name)
+        self.activation = stack
+        self.first, self.down = (nn.ModuleList(nn.ModuleDict() for _ in range(self.num_experts)) for _ in range(2))
+
+    @staticmethod
+    def fits(stack: nn.Module) -> bool:
+        names = {name.removesuffix("_bias") for name in stack._parameters}
+        plain = hasattr(stack, "_apply_gate") and not getattr(stack, "has_post_expert_norm", False)
+        return plain and names == {"gate_up_proj" if stack.has_gate else "up_proj", "down_proj"}
+
+    def forward(
+        self, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
+    ) -> torch.Tensor:
+        activation = self.activation._apply_gate if self.activation.has_gate else self.activation.act_fn
+        total = torch.zeros_like(hidden_states, dtype=torch.float32)
+        for expert in top_k_index.unique().tolist():
+            tokens, slots = torch.where(top_k_index == expert)
+            y = _joined(self.down[expert], activation(_joined(self.first[expert], hidden_states[tokens])))
+            total.index_add_(0, tokens, y.float() * top_k_weights[tokens, slots, None])
+        return total.to(hidden_states.dtype)
+
+
+def _joined(layers: Any, x: torch.Tensor) -> torch.Tensor:
+    return torch.cat([layers[slot](x) for slot in sorted(layers)], -1)

@@ -1,0 +1,88 @@
+"""`sailfin.load`."""
+
+import os
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel
+
+from ...checkpoint.folder import CONFIG
+from ...checkpoint.progress import Progress
+from ...checkpoint.reader import Checkpoint
+from ...checkpoint.recipe import Recipe
+from ...errors import CheckpointError, InputError
+from ...kernels.packed import back_end
+from ...weight import FLOAT_DTYPES
+from .architecture import blaming, model_class, read_config, read_generation_config
+from .placement import missing_weights
+from .quantizer import Job
+
+
+def load(
+    path: str | os.PathLike[str] | Checkpoint,
+    device: torch.device | str | int | None = None,
+    dtype: torch.dtype | str | None = None,
+    quantize: str | None = None,
+    *,
+    group_size: int | None = None,
+    symmetric: bool | None = None,
+    attn_implementation: str | None = None,
+    progress: Progress | None = None,
+) -> PreTrainedModel:
+    """A folder or hub id as a transformers model whose quantized layers are Sailfin's.
+
+    `device` defaults to the GPU if there is one, and `dtype` to the model's own. `quantize` names a scheme for a dense
+    checkpoint, which `group_size` and `symmetric` adjust; the output head then becomes int8. `progress` is called
+    with the number of layers done and their total.
+    """
+    device = _chosen_device(device)
+    recipe = None if quantize is None else Recipe(quantize, group_size, symmetric)
+    if recipe is None and (group_size, symmetric) != (None, None):
+        raise InputError("a group size or symmetry applies only together with a scheme to quantize to")
+    checkpoint = path if isinstance(path, Checkpoint) else Checkpoint(path)
+    if recipe is not None:
+        checkpoint.require_dense()
+    config = read_config(checkpoint)
+    job = Job(recipe, progress, checkpoint=checkpoint, device=device)
+    options: dict[str, Any] = {} if attn_implementation is None else {"attn_implementation": attn_implementation}
+    with blaming(checkpoint.folder / CONFIG):
+        model, report = model_class(config).from_pretrained(
+            None,
+            config=config,
+            generation_config=read_generation_config(checkpoint),
+            state_dict=job.dense,
+            quantization_config=job,
+            dtype=_chosen_dtype(dtype, config.dtype or config.get_text_config().dtype, checkpoint),
+            ignore_mismatched_sizes=True,  # to get their names
+            output_loading_info=True,
+            **options,
+        )
+    if report["missing_keys"]:
+        raise missing_weights(checkpoint, sorted(report["missing_keys"]))
+    for name, stored, described in report["mismatched_keys"]:
+        raise CheckpointError(f"{name} has shape {tuple(stored)}, but {CONFIG} describes {tuple(described)}")
+    model.hf_quantizer.fill(model)
+    model.name_or_path = model.config.name_or_path = str(checkpoint.folder)
+    return model
+
+
+def _chosen_device(device: torch.device | str | int | None) -> torch.device:
+    if device in (None, "auto"):
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        device = torch.device(device)  # type: ignore[arg-type]
+    except (RuntimeError, TypeError) as error:
+        raise InputError(f"{device!r} is not a device, such as cpu, cuda or cuda:1") from error
+    if device.type == "cuda" and (device.index or 0) >= (count := torch.cuda.device_count()):
+        raise InputError(f"there is no device {device}: torch finds {count} GPUs")
+    back_end(device)
+    return device
+
+
+def _chosen_dtype(asked: torch.dtype | str | None, declared: Any, checkpoint: Checkpoint) -> torch.dtype:
+    if asked in (None, "auto"):
+        return declared if declared in FLOAT_DTYPES else checkpoint.dense_dtype()
+    dtype = getattr(torch, asked, None) if isinstance(asked, str) else asked
+    if dtype not in FLOAT_DTYPES:
+        raise InputError(f"dtype must be float16, bfloat16 or float32, not {asked}")
+    return dtype

@@ -1,0 +1,83 @@
+"""A loaded model's tensors and config, back in a public format."""
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+
+from ...checkpoint.folder import naming
+from ...checkpoint.reader import Checkpoint
+from ...checkpoint.recipe import Recipe
+from ...checkpoint.schemas import KEY, TARGETS
+from ...checkpoint.schemas.base import Settings, Tensors
+from ...checkpoint.stacks import stack
+from ...errors import ConversionError
+from ...nn.linear import Linear
+from ...weight import QuantizedWeight
+from .placement import Place, Placement
+
+_TARGET = TARGETS["compressed-tensors"]  # for a model that was quantized on loading: it holds every scheme
+
+
+class Origin:
+    """What a model has to remember of its checkpoint to be saved as one again."""
+
+    def __init__(self, checkpoint: Checkpoint, placement: Placement, recipe: Recipe | None) -> None:
+        self._schema, self._recipe, self._places = checkpoint.schema, recipe, placement.places
+        self._decoded = list(placement.decoded.values())
+        self._activations = {name: checkpoint.tensors[name].clone() for name in checkpoint.activation_names}
+        self._dense_layers = checkpoint.dense_layers(placement.dense)
+
+    def describe(self, model: PreTrainedModel) -> None:
+        if self._recipe is not None:
+            setattr(model.config, KEY, {"quant_method": "sailfin", "scheme": self._recipe.scheme})
+        elif self._places:
+            setattr(model.config, KEY, self._schema.settings_to_save())
+        else:
+            model.hf_quantizer.remove_quantization_config(model)
+
+    def stored_tensors(self, model: PreTrainedModel) -> Tensors:
+        """Also puts the settings that go with them into the model's config."""
+        if self._decoded:
+            raise ConversionError(f"{self._decoded[0]} was decoded on loading, so it cannot be saved as it was stored")
+        tensors = dict(self._activations)
+        traits: dict[str, Settings] = {}
+        for place in self._places:
+            layers = [model.get_submodule(path) for path in place.paths]
+            if place.dense and self._recipe is None and len(layers) == 1 and isinstance(layers[0], nn.Linear):
+                parts = layers[0].state_dict()
+            else:
+                with naming(f"cannot save {place.module}"):
+                    parts = self._encode(place, _exported(place, layers), traits)
+            prefix = place.module + self._schema.separator
+            tensors |= {prefix + part: tensor.to("cpu", copy=True) for part, tensor in parts.items()}
+        if traits:
+            dense = [module for module in self._dense_layers if module not in traits]
+            setattr(model.config, KEY, _TARGET.describe(traits, dense))
+
+        placed = {path for place in self._places for path in place.paths}
+        for path, module in model.named_modules(remove_duplicate=False):
+            if path in placed:
+                continue
+            if isinstance(module, Linear):
+                raise ConversionError(f"cannot save {path}: it was not loaded there, so no config describes it")
+            module._save_to_state_dict(tensors, f"{path}." if path else "", False)
+        return tensors
+
+    def _encode(self, place: Place, weight: QuantizedWeight, traits: dict[str, Settings]) -> Tensors:
+        if self._recipe is None:
+            tensors = self._schema.write(place.module, weight)
+            # The layer may have been given other weights since, which the config might not describe.
+            self._schema.read(place.module, dict(tensors))
+            return tensors
+        if len(weight.shape) == 3:
+            raise ConversionError(f"{_TARGET.name} has no place for a stack of experts in one tensor")
+        plan = _TARGET.plan(weight, False, None)
+        traits[place.module] = _TARGET.traits(plan)
+        return plan.tensors()
+
+
+def _exported(place: Place, layers: list[torch.nn.Module]) -> QuantizedWeight:
+    weights = [layer.export() for layer in layers if isinstance(layer, Linear)]
+    if len(weights) != len(layers):
+        raise ConversionError("it is no longer a sailfin.Linear")
+    return stack(weights) if len(place.shape) == 3 else weights[0]
