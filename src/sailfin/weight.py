@@ -7,12 +7,13 @@ from typing import Any
 
 import torch
 
-from . import bits
+from . import bits, triton_guard
 from .errors import WeightError
 from .scalars import Scalar
 
 FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 SCALE_DTYPES = (*FLOAT_DTYPES, torch.float8_e4m3fn, torch.float8_e8m0fnu)
+SMALLEST_COMPILED = 1 << 20  # weights; below this, a GPU dequantizes in torch about as fast as it launches
 TENSOR_FIELDS = ("scales", "scale_maxima", "zeros", "order", "outer_scale", "bias")
 
 
@@ -135,17 +136,23 @@ class QuantizedWeight:
 
         return plan(self, format, lossy, **options).tensors()
 
+    def shard(self, dim: int, rank: int, world_size: int) -> "QuantizedWeight":
+        """One of `world_size` equal parts along an axis of `shape`. Of the parts of the inputs, rank 0 has the bias."""
+        from .slicing import shard
+
+        return shard(self, dim, rank, world_size)
+
     @property
     def group_sizes(self) -> tuple[int, ...]:
         return tuple(size for run in self.runs for size in run.group_sizes)
 
     def group_scales(self) -> torch.Tensor:
         """float32 [..., N, G], without the outer scale."""
-        return self._per_output(self.decoded_scales())
+        return self.per_output(self.decoded_scales())
 
     def group_zeros(self) -> torch.Tensor | None:
         """float32 [..., N, G], or None if each run has its type's default zero point."""
-        return None if self.zeros is None else self._per_output(self.zeros.float())
+        return None if self.zeros is None else self.per_output(self.zeros.float())
 
     def by_run(self, per_group: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
         """Each run's columns of a [..., G] tensor."""
@@ -176,10 +183,37 @@ class QuantizedWeight:
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> torch.Tensor:
         """The dense matrix, computed in float32 and then rounded to `dtype`."""
-        parts = zip(self.runs, self.by_run(self.group_scales()), self.by_run(self.group_zeros()), strict=True)
-        columns = [run.dequantize(scales, zeros) for run, scales, zeros in parts]
-        dense = self.apply_outer_scale(torch.cat(columns, -1) if len(columns) > 1 else columns[0]).to(dtype)
-        return dense if self.order is None else dense[..., self.order.argsort()]
+        if not isinstance(dtype, torch.dtype) or not dtype.is_floating_point:
+            raise WeightError(f"dequantize needs a floating-point dtype, not {dtype!r}")
+        dense = torch.empty(self.shape, dtype=dtype, device=self.device)
+        worth_compiling = dtype in FLOAT_DTYPES and dense.numel() >= SMALLEST_COMPILED
+        if not (worth_compiling and triton_guard.attempt("dequantize_gpu", "dequantize", self, dense)):
+            self._dequantize_slabs(dense)
+        return dense
+
+    def _dequantize_slabs(self, dense: torch.Tensor) -> None:
+        scales, zeros = self.group_scales(), self.group_zeros()
+        outer = None if self.outer_scale is None else self.outer_scale.expand(self.shape[:-1])[..., None]
+        positions = None if self.order is None else inverse_order(self.order)
+        for rows in bits.slabs(self.shape[-2], dense[..., 0, :].numel(), self.device):
+            tables = (self.by_run(None if table is None else table[..., rows, :]) for table in (scales, zeros))
+            parts = zip(self.runs, *tables, strict=True)
+            columns = [replace(run, codes=run.codes[..., rows, :]).dequantize(s, z) for run, s, z in parts]
+            values = torch.cat(columns, -1) if len(columns) > 1 else columns[0]
+            if outer is not None:
+                values = (values.div_ if self.outer_divides else values.mul_)(outer[..., rows, :])
+            dense[..., rows, :] = values if positions is None else values.gather(-1, positions.expand(values.shape))
+
+    def explicit_zeros(self) -> torch.Tensor:
+        """`zeros`, or the default ones as uint8."""
+        if self.zeros is not None:
+            return self.zeros
+        defaults = [run.scalar.default_zero for run in self.runs for _ in run.group_sizes]
+        return torch.tensor(defaults, dtype=torch.uint8, device=self.device).expand(self.scales.shape)
+
+    def plain_scales(self) -> torch.Tensor:
+        """`scales`, with EXL2's codes turned into the float16 numbers that they stand for."""
+        return self.scales if self.scale_maxima is None else self.decoded_scales().half()
 
     def side_tensors(self) -> dict[str, torch.Tensor]:
         """Every tensor but the codes, by field name."""
@@ -189,10 +223,11 @@ class QuantizedWeight:
         """float32, shaped as `scales`."""
         return self.scales.float() if self.scale_maxima is None else decode_scale_codes(self.scales, self.scale_maxima)
 
-    def _per_output(self, blocks: torch.Tensor) -> torch.Tensor:
+    def per_output(self, blocks: torch.Tensor) -> torch.Tensor:
+        """A table shaped as `scales`, with a row for each output."""
         if self.block_rows == 1:
             return blocks
-        return blocks[..., torch.arange(self.shape[-2], device=self.device) // self.block_rows, :]
+        return blocks.index_select(-2, torch.arange(self.shape[-2], device=self.device) // self.block_rows)
 
     def _check_shapes(self) -> None:
         *experts, outputs, inputs = self.shape

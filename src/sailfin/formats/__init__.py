@@ -15,7 +15,7 @@ import torch
 
 from ..errors import ConversionError, WeightError
 from ..weight import QuantizedWeight
-from . import awq, compressed_tensors, floats, gptq
+from . import awq, compressed_tensors, exl2, floats, ft, gptq, hqq, marlin
 from .planning import Plan
 from .stored import Stored
 
@@ -33,6 +33,11 @@ FORMATS = {
     "gptq_v2": Format(partial(gptq.read, 2), partial(gptq.fit, 2), partial(gptq.write, 2)),
     "awq": Format(awq.read_gemm, awq.fit_gemm, awq.write_gemm),
     "awq_gemv": Format(awq.read_gemv, awq.fit_gemv, awq.write_gemv),
+    "marlin": Format(marlin.read, marlin.fit, marlin.write),
+    "marlin_legacy": Format(marlin.read_legacy, marlin.fit_legacy, marlin.write_legacy),
+    "exl2": Format(exl2.read, exl2.fit, exl2.write),
+    "ft": Format(ft.read, ft.fit, ft.write),
+    "hqq": Format(hqq.read, hqq.fit, hqq.write),
     "compressed-tensors": Format(compressed_tensors.read, compressed_tensors.fit, compressed_tensors.write),
     "fp8": Format(floats.read_fp8, floats.fit_fp8, floats.write),
     **{

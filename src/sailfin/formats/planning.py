@@ -1,5 +1,6 @@
 """A weight on its way into a format: the exact changes of encoding that all writers choose from."""
 
+import copy
 import math
 from collections.abc import Callable, Collection, Iterable
 from typing import Any, NoReturn
@@ -43,10 +44,12 @@ class Plan:
         self.group_sizes = weight.group_sizes
         self.group_size = -1 if len(self.group_sizes) == 1 else max(self.group_sizes)
         self.order = None if weight.order is None else unless_natural(weight.order)
-        self.scales = weight.scales if weight.scale_maxima is None else weight.decoded_scales().half()
+        self.scales = weight.plain_scales()
         self.scale_maxima: torch.Tensor | None = None
         self.zeros, self.block_rows, self.bias = weight.zeros, weight.block_rows, weight.bias
         self.outer_scale, self.outer_divides = weight.outer_scale, weight.outer_divides
+        tables = zip(weight.runs, weight.by_run(weight.zeros), strict=True)
+        self._default_zeros = all(zeros is None or unless_symmetric(zeros, run.scalar) is None for run, zeros in tables)
 
     @property
     def bits(self) -> int:
@@ -54,7 +57,7 @@ class Plan:
 
     @property
     def symmetric(self) -> bool:
-        return self.zeros is None or unless_symmetric(self.zeros, self.scalar) is None
+        return self.zeros is None or self._default_zeros
 
     @property
     def act_order(self) -> bool:
@@ -80,7 +83,9 @@ class Plan:
         integers = not any(scalar.is_float for scalar in own)
         wider = [s.bits for s in scalars if integers and not s.is_float and s.bits >= self.bits]
         if widen_to in wider:
-            self._widen(INTEGERS[choice("bits", widen_to, wider)])
+            self.scalar = INTEGERS[choice("bits", widen_to, wider)]
+            if self._default_zeros and own != {self.scalar}:
+                self.zeros = None
         elif len(own) > 1 or self.scalar not in scalars or widen_to not in (None, self.bits):
             names = "+".join(run.scalar.name for run in self.weight.runs)
             asked = "" if widen_to is None else f" as {widen_to} bits"
@@ -101,21 +106,29 @@ class Plan:
             self.refuse("it is symmetric, and this weight has zero points")
         self.zeros = None
 
-    def integer_zeros(self) -> None:
+    def has_integer_zeros(self) -> bool:
+        zeros = self.zeros
+        return zeros is None or torch.equal(
+            zeros, zeros.clamp(0, int(self.scalar.largest)).to(torch.uint8).to(zeros.dtype)
+        )
+
+    def integer_zeros(self, reason: str = "its zero points are integers") -> None:
         if self.zeros is None:
             return
-        low, high = map(float, self.zeros.aminmax())
-        if round(low) < 0 or round(high) > self.scalar.largest:
-            self.refuse(f"its zero points run from 0 to {self.scalar.largest:g}, not from {low:g} to {high:g}")
-        if self.zeros.is_floating_point():
-            if self.zeros.frac().any():
-                self.lose("its zero points are integers")
-            self.zeros = self.zeros.round().to(torch.uint8)
+        if not self.has_integer_zeros():
+            low, high = map(float, self.zeros.aminmax())
+            if round(low) < 0 or round(high) > self.scalar.largest:
+                self.refuse(f"{reason}; as integers, {low:g} to {high:g} do not fit {self.bits} bits")
+            self.lose(reason)
+        self.zeros = self.zeros.round().to(torch.uint8)
 
     def explicit_zeros(self) -> torch.Tensor:
         if self.zeros is not None:
             return self.zeros
         return torch.full_like(self.scales, self.scalar.default_zero, dtype=torch.uint8)
+
+    def has_groups(self, size: int) -> bool:
+        return copy.copy(self)._try_groups(size, act_order=False)
 
     def regroup(self, sizes: Iterable[int] | None = None, act_order: bool = False, asked: int | None = None) -> None:
         """Groups of the first of `sizes` (default: any) that is exact, by repeating scales or dropping repeats.
@@ -171,7 +184,7 @@ class Plan:
         self.regroup([16])
         self.reblock()
         if self.outer_scale is None:
-            self.outer_scale, self.outer_divides = torch.ones(*self.stack, 1, device=self.weight.device), divides
+            self.outer_scale, self.outer_divides = self.scales.new_ones(*self.stack, 1, dtype=torch.float32), divides
         if self.outer_divides != divides:
             self.outer_scale, exact = self.weight.reciprocal_outer_scale()
             self.outer_divides = divides
@@ -182,11 +195,17 @@ class Plan:
         outer = self.outer_scale[..., :1]
         scales = self._take_outer(outer)
         if scales.dtype != torch.float8_e4m3fn and not _holds(scales, torch.float8_e4m3fn):
-            peak = scales.double().abs().amax((-2, -1))[..., None]
-            shift = torch.exp2(torch.where(peak > 0, E4M3.largest / peak, 1).log2().floor())
+            shift = self.e4m3_headroom(scales)
             scales = scales.double() * shift[..., None]
             outer = self.cast("global scale", outer * shift if divides else outer / shift, [torch.float32])
         self.scales, self.outer_scale = self.cast("scales", scales, [torch.float8_e4m3fn]), outer
+
+    @staticmethod
+    def e4m3_headroom(scales: torch.Tensor) -> torch.Tensor:
+        """float64 [..., 1]: for each matrix, the largest power of two that leaves its scales within E4M3's range."""
+        peak = scales.double().abs().amax((-2, -1))[..., None]
+        ratio = torch.where(peak > 0, torch.full_like(peak, E4M3.largest) / peak, 1)
+        return (ratio.view(torch.int64) >> 52 << 52).view(torch.float64)
 
     def cast(self, name: str, tensor: torch.Tensor, dtypes: Collection[torch.dtype]) -> torch.Tensor:
         """`tensor` in the first of `dtypes` that holds it exactly; failing that, rounded to the first in range."""
@@ -199,9 +218,11 @@ class Plan:
         for dtype in dtypes:
             rounded = tensor.to(dtype)
             if all_finite(rounded.float()) and (dtype != E8M0 or tensor.min() >= 0):
-                self.lose(f"{dtype} does not hold its {name}")
-                return rounded
-        self.refuse(f"{either(dtypes)} lacks the range for its {name}")
+                break
+        else:
+            self.refuse(f"{either(dtypes)} lacks the range for its {name}")
+        self.lose(f"{dtype} does not hold its {name}")
+        return rounded
 
     def input_groups(self) -> torch.Tensor:
         """int32 [K]: the group of each input, which formats call `g_idx`."""
@@ -224,23 +245,13 @@ class Plan:
         octets = bits.reinterpret(repack.contiguous(self.codes()), torch.uint8)
         return octets[..., : bits.ceil_div(self.inputs * self.bits, 8)]
 
-    def _widen(self, scalar: Scalar) -> None:
-        self.scalar = scalar
-        # Codes stay as they are beside stored zero points, and otherwise move with the default one.
-        if self.zeros is not None and all(
-            unless_symmetric(zeros, run.scalar) is None
-            for run, zeros in zip(self.weight.runs, self.weight.by_run(self.zeros), strict=True)
-            if zeros is not None
-        ):
-            self.zeros = None
-        self._recentres = self.zeros is None
-
     def _widened_codes(self) -> torch.Tensor:
         runs, parts = self.weight.runs, []
         for rows in bits.slabs(self.outputs, self.inputs * math.prod(self.stack), self.weight.device):
             values = [bits.unpack(run.codes[..., rows, :], run.scalar.bits, run.inputs) for run in runs]
             for run, part in zip(runs, values, strict=True):
-                part += (self.scalar.default_zero - run.scalar.default_zero) * self._recentres
+                # Codes follow a default zero point to its new value; stored ones stay as they are.
+                part += (self.scalar.default_zero - run.scalar.default_zero) * self._default_zeros
             parts.append(bits.pack(torch.cat(values, -1), self.bits))
         return torch.cat(parts, -2)
 

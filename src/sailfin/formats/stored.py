@@ -63,7 +63,9 @@ class Stored:
         self.stack, self.device = tuple(tensor.shape[:-2]), tensor.device
         return tensor
 
-    def get(self, name: str, dtypes: Collection[torch.dtype], *shape: int | None, stacked: bool = True) -> torch.Tensor:
+    def get(
+        self, name: str, dtypes: Collection[torch.dtype] | None, *shape: int | None, stacked: bool = True
+    ) -> torch.Tensor:
         """A tensor of this shape (None: any length) after the expert axis."""
         tensor = self.raw(name, dtypes)
         wanted = (*self.stack, *shape) if stacked else shape
@@ -140,6 +142,12 @@ def unless_symmetric(zeros: torch.Tensor, scalar: Scalar) -> torch.Tensor | None
     """None where every zero point is the default, which lets kernels skip them."""
     low, high = zeros.aminmax()
     return None if low == high == scalar.default_zero else zeros
+
+
+def check_permutation(name: str, index: torch.Tensor) -> torch.Tensor:
+    if unless_natural(index.sort().values) is not None:
+        raise WeightError(f"{name} is not a permutation of the {len(index)} inputs")
+    return index.int()
 
 
 def choice(name: str, value: Any, allowed: Collection[Any]) -> Any:

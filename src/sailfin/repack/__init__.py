@@ -1,7 +1,6 @@
 """Moving packed codes: between layouts written as named axes, and into another order of columns."""
 
 import functools
-import importlib
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,6 +12,7 @@ from .route import Route, Side, find_route, merge
 
 # Below this many words, torch is done before a compiled kernel has loaded.
 SMALLEST_COMPILED = 1 << 17
+SMALLEST_GPU_TILE = 128  # a GPU's tile is a power of two that divides the tensor
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,8 @@ class Layout:
         """A new contiguous tensor, from one with any strides."""
         route = self.route(tensor.shape, tensor.stride())
         out = tensor.new_empty(route.shape)
-        if not _run_compiled("move", tensor, out, route):
+        tiles_well = tensor.is_cpu or tensor.numel() % SMALLEST_GPU_TILE == 0
+        if not (tiles_well and _run_compiled("move", tensor, out, route)):
             _move(tensor, out, route)
         return out
 
@@ -89,15 +90,14 @@ def recode(
 
 
 def _run_compiled(kernel: str, source: torch.Tensor, out: torch.Tensor, *arguments: object) -> bool:
-    def launch(module: str) -> None:
-        getattr(importlib.import_module(f"{__name__}.{module}"), kernel)(source, out, *arguments)
-
     if source.dtype != torch.int32 or source.numel() < SMALLEST_COMPILED:
         return False
-    if source.is_cpu:
-        launch("cpu")
-        return True
-    return triton_guard.attempt("Repacking", source.device, lambda: launch("gpu"))
+    if not source.is_cpu:
+        return triton_guard.attempt("repack.gpu", kernel, source, out, *arguments)
+    from . import cpu
+
+    getattr(cpu, kernel)(source, out, *arguments)
+    return True
 
 
 def _move(source: torch.Tensor, out: torch.Tensor, route: Route) -> None:

@@ -1,0 +1,206 @@
+"""Joining weights along their outputs, and cutting them along any axis. No weight changes."""
+
+import itertools
+from collections.abc import Iterable
+from dataclasses import replace
+
+import torch
+
+from . import bits, repack
+from .errors import WeightError
+from .weight import QuantizedWeight, Run, column_groups, inverse_order, unless_natural
+
+
+def concat(weights: Iterable[QuantizedWeight]) -> QuantizedWeight:
+    """One weight with the outputs of all, as for fusing q, k and v. Each part keeps its own scales.
+
+    The parts need the same inputs and number types, and act-order must put the same inputs together in all.
+    """
+    parts = list(weights) if isinstance(weights, Iterable) else []
+    if not parts or not all(isinstance(part, QuantizedWeight) for part in parts):
+        raise WeightError("concat takes a list of one or more QuantizedWeights")
+    first = parts[0]
+    for part in parts[1:]:
+        if (part.shape[:-2], part.shape[-1], part.device) != (first.shape[:-2], first.shape[-1], first.device):
+            raise WeightError(f"cannot join {first} and {part}: only their numbers of outputs may differ")
+        if [(run.scalar, run.inputs) for run in part.runs] != [(run.scalar, run.inputs) for run in first.runs]:
+            raise WeightError(f"cannot join {first} and {part}: their number types differ")
+    if len(parts) == 1:
+        return first
+    parts = _same_outer_direction(_same_groups(_same_order(parts)))
+    first = parts[0]
+    if any(part.block_rows != first.block_rows for part in parts) or any(
+        part.shape[-2] % first.block_rows for part in parts[:-1]
+    ):
+        parts = [_unblocked(part) for part in parts]
+    if not _all_equal([part.scale_maxima for part in parts]):
+        parts = [_without_maxima(part) for part in parts]
+
+    first = parts[0]
+    runs = [
+        replace(run, codes=torch.cat([repack.contiguous(part.runs[index].codes) for part in parts], -2))
+        for index, run in enumerate(first.runs)
+    ]
+    zeros = bias = None
+    if any(part.zeros is not None for part in parts):
+        zeros = _join([part.explicit_zeros() for part in parts], -2)
+    if stored := [part.bias for part in parts if part.bias is not None]:
+        bias = _join([stored[0].new_zeros(p.shape[:-1]) if p.bias is None else p.bias for p in parts], -1)
+    outer = first.outer_scale
+    if outer is not None and (outer.shape[-1] > 1 or not _all_equal([part.outer_scale for part in parts])):
+        outer = torch.cat([p.outer_scale.expand(p.shape[:-1]) for p in parts if p.outer_scale is not None], -1)
+    scales = _join([part.scales for part in parts], -2)
+    return replace(first, runs=tuple(runs), scales=scales, zeros=zeros, outer_scale=outer, bias=bias)
+
+
+def shard(weight: QuantizedWeight, dim: int, rank: int, world_size: int) -> QuantizedWeight:
+    axes = len(weight.shape)
+    if not all(isinstance(number, int) for number in (dim, rank, world_size)) or not 0 <= rank < world_size:
+        raise WeightError(f"shard takes integers with 0 <= rank < world_size, not {(dim, rank, world_size)}")
+    if not -axes <= dim < axes:
+        raise WeightError(f"a weight of shape {weight.shape} has no dimension {dim}")
+    length, rest = divmod(weight.shape[dim], world_size)
+    if rest:
+        raise WeightError(
+            f"dimension {dim} has size {weight.shape[dim]}, which {world_size} ranks cannot share equally"
+        )
+    cut = (_cut_experts, _cut_outputs, _cut_inputs)[dim % axes - axes]
+    return weight if world_size == 1 else cut(weight, slice(rank * length, (rank + 1) * length))
+
+
+def _cut_experts(weight: QuantizedWeight, experts: slice) -> QuantizedWeight:
+    runs = tuple(replace(run, codes=run.codes[experts].clone()) for run in weight.runs)
+    tensors: dict = {name: t[experts].clone() for name, t in weight.side_tensors().items() if name != "order"}
+    return replace(weight, runs=runs, **tensors)
+
+
+def _cut_outputs(weight: QuantizedWeight, rows: slice) -> QuantizedWeight:
+    height = weight.block_rows
+    if rows.start // height == (rows.stop - 1) // height or rows.start % height == 0:
+        blocks = slice(rows.start // height, bits.ceil_div(rows.stop, height))
+    else:
+        weight, blocks = _unblocked(weight), rows
+    outer = weight.outer_scale
+    return replace(
+        weight,
+        runs=tuple(replace(run, codes=run.codes[..., rows, :].clone()) for run in weight.runs),
+        scales=weight.scales[..., blocks, :].clone(),
+        zeros=None if weight.zeros is None else weight.zeros[..., blocks, :].clone(),
+        outer_scale=outer if outer is None or outer.shape[-1] == 1 else outer[..., rows].clone(),
+        bias=None if weight.bias is None else weight.bias[..., rows].clone(),
+    )
+
+
+def _cut_inputs(weight: QuantizedWeight, inputs: slice) -> QuantizedWeight:
+    """Keep the stored columns of these inputs, and the groups that they are in."""
+    order = _explicit_order(weight)
+    wanted = (order >= inputs.start) & (order < inputs.stop)
+    runs, used = [], []
+    for run, kept in zip(weight.runs, wanted.split([run.inputs for run in weight.runs]), strict=True):
+        columns = kept.nonzero()[:, 0]
+        counts = column_groups(run.group_sizes, weight.device)[columns].bincount(minlength=len(run.group_sizes))
+        used.append(counts > 0)
+        if len(columns):
+            runs.append(Run(run.scalar, _take(run, columns), tuple(counts[counts > 0].tolist())))
+    return _with_groups(
+        weight,
+        runs,
+        torch.cat(used).nonzero()[:, 0],
+        order=unless_natural(order[wanted] - inputs.start),
+        bias=weight.bias if inputs.start == 0 else None,  # the shards' results are summed
+    )
+
+
+def _take(run: Run, columns: torch.Tensor) -> torch.Tensor:
+    """Ascending columns. A range that starts a word needs no gather."""
+    start, width = int(columns[0]), run.scalar.bits
+    if start * width % 32 == 0 and int(columns[-1]) - start == len(columns) - 1:
+        return bits.first(run.codes[..., start * width // 32 :], width, len(columns)).clone()
+    return repack.take_columns(run.codes, width, columns)
+
+
+def _with_groups(weight: QuantizedWeight, runs: list[Run], groups: torch.Tensor, **fields: object) -> QuantizedWeight:
+    tables = {"scales": weight.scales, "zeros": weight.zeros, "scale_maxima": weight.scale_maxima}
+    changes: dict = {name: table.index_select(-1, groups) for name, table in tables.items() if table is not None}
+    return replace(weight, runs=tuple(runs), **changes | fields)
+
+
+def _explicit_order(weight: QuantizedWeight) -> torch.Tensor:
+    return torch.arange(weight.shape[-1], device=weight.device) if weight.order is None else weight.order.long()
+
+
+def _same_order(parts: list[QuantizedWeight]) -> list[QuantizedWeight]:
+    """Parts may differ in the order inside their groups, and a part with one group takes any order."""
+    leader = max(parts, key=lambda part: len(part.group_sizes))
+    order, aligned = _explicit_order(leader), []
+    for part in parts:
+        columns = unless_natural(inverse_order(_explicit_order(part))[order])
+        if columns is not None:
+            groups = column_groups(part.group_sizes, part.device)
+            if not torch.equal(groups[columns], groups):
+                raise WeightError(f"cannot join {leader} and {part}: act-order groups their inputs differently")
+            sizes = [run.inputs for run in part.runs]
+            pieces = zip(part.runs, columns.split(sizes), itertools.accumulate(sizes, initial=0), strict=False)
+            runs = [replace(r, codes=repack.take_columns(r.codes, r.scalar.bits, c - start)) for r, c, start in pieces]
+            part = replace(part, runs=tuple(runs), order=leader.order)
+        aligned.append(part)
+    return aligned
+
+
+def _same_groups(parts: list[QuantizedWeight]) -> list[QuantizedWeight]:
+    """Cut at every part's group ends, repeating the scales."""
+    if len({part.group_sizes for part in parts}) == 1:
+        return parts
+    sizes = []
+    for runs in zip(*(part.runs for part in parts), strict=True):
+        ends = sorted({end for run in runs for end in itertools.accumulate(run.group_sizes, initial=0)})
+        sizes.append(tuple(end - start for start, end in itertools.pairwise(ends)))
+    starts = [0, *itertools.accumulate(itertools.chain(*sizes))][:-1]
+    return [
+        _with_groups(
+            part,
+            [replace(run, group_sizes=cut) for run, cut in zip(part.runs, sizes, strict=True)],
+            column_groups(part.group_sizes, part.device)[starts],
+        )
+        for part in parts
+    ]
+
+
+def _same_outer_direction(parts: list[QuantizedWeight]) -> list[QuantizedWeight]:
+    """Give all parts an outer scale if one has it, all multiplying or all dividing."""
+    directions = {part.outer_divides for part in parts if part.outer_scale is not None}
+    for divides in sorted(directions):
+        turned = []
+        for part in parts:
+            if part.outer_scale is None:
+                outer, exact = torch.ones(*part.shape[:-2], 1, dtype=torch.float32, device=part.device), True
+            else:
+                outer, exact = (
+                    (part.outer_scale, True) if part.outer_divides == divides else part.reciprocal_outer_scale()
+                )
+            if exact:
+                turned.append(replace(part, outer_scale=outer, outer_divides=divides))
+        if len(turned) == len(parts):
+            return turned
+    if directions:
+        raise WeightError("cannot join exactly: one outer scale divides and another multiplies")
+    return parts
+
+
+def _unblocked(weight: QuantizedWeight) -> QuantizedWeight:
+    zeros = None if weight.zeros is None else weight.per_output(weight.zeros)
+    return replace(weight, scales=weight.per_output(weight.scales), zeros=zeros, block_rows=1)
+
+
+def _without_maxima(weight: QuantizedWeight) -> QuantizedWeight:
+    return replace(weight, scales=weight.plain_scales(), scale_maxima=None)
+
+
+def _all_equal(tensors: list[torch.Tensor | None]) -> bool:
+    first = tensors[0]
+    return all(t is first or (t is not None and first is not None and torch.equal(t, first)) for t in tensors)
+
+
+def _join(tensors: list[torch.Tensor], dim: int) -> torch.Tensor:
+    """In float32, which holds every table's type, if their types differ."""
+    return torch.cat(tensors if len({t.dtype for t in tensors}) == 1 else [t.float() for t in tensors], dim)
