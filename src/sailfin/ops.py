@@ -3,12 +3,17 @@
 A layout travels as its `repr`, so layers of one shape share compiled code and no operator holds a weight.
 """
 
+import functools
+import math
 from typing import Any
 
 import torch
 
 from .kernels import panels
 from .kernels.packed import Layout
+
+# What torch's own compiled code allocates with. It skips the dispatcher, which is a quarter of a small call.
+_empty_on_cpu = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
 
 _layouts: dict[str, Layout] = {}
 _library = torch.library.Library("sailfin", "DEF")
@@ -22,9 +27,17 @@ def register(layout: Layout) -> tuple[str, Layout]:
     return key, _layouts.setdefault(key, layout)
 
 
+@functools.lru_cache(1024)
+def _result_geometry(shape: torch.Size, outputs: int) -> tuple[tuple[int, ...], tuple[int, ...], int]:
+    """The result's size, its strides and its number of rows."""
+    size = (*shape[:-1], outputs)
+    return size, torch.empty(size, device="meta").stride(), math.prod(size[:-1])
+
+
 def multiply(layout: Layout, packed: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
-    out = x.new_empty((*x.shape[:-1], layout.outputs))
-    if rows := x.numel() // layout.inputs:
+    size, strides, rows = _result_geometry(x.shape, layout.outputs)
+    out = _empty_on_cpu(size, strides, x.dtype) if x.is_cpu else x.new_empty(*size)
+    if rows:
         layout.multiply(packed, x, out, rows)
     return out
 

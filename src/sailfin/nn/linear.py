@@ -30,8 +30,8 @@ class Linear(torch.nn.Module):
 
     def forward(self, x: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:
         """x is [..., in_features] in float16, bfloat16 or float32; the result has the same dtype."""
-        packed = self._buffers["packed"]
-        if x.dtype not in FLOAT_DTYPES or x.shape[-1:] != (self.in_features,) or x.device != self._device:
+        packed, shape = self._buffers["packed"], x.shape
+        if x.dtype not in FLOAT_DTYPES or not shape or shape[-1] != self.in_features or x.device != self._device:
             raise self._input_error(x)
         if out is not None:
             self._check_out(x, out)
