@@ -5,23 +5,19 @@ import logging
 import os
 import shutil
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-import torch
 from filelock import FileLock
-from safetensors import SafetensorError
-from safetensors.torch import save_file
 
 from ..errors import CheckpointError
-from .folder import CONFIG, write_json
+from .folder import CONFIG
 from .schemas import SIDE_FILES
 from .store import PICKLES
 
 logger = logging.getLogger(__name__)
 
-SHARD_BYTES = 300_000_000  # A shard is held in memory until it is written.
 _WEIGHT_FILES = (*PICKLES, ".safetensors", ".index.json", ".gguf", ".onnx", ".onnx_data", ".h5", ".msgpack", ".ot")
 # These describe the source's quantization, and would mislead a reader of the new folder.
 _STALE_FILES = (CONFIG, *SIDE_FILES, "recipe.yaml", "measurement.json", "quant_log.csv")
@@ -49,7 +45,7 @@ def staged_folder(out: str | os.PathLike[str], overwrite: bool, inputs: Iterable
             finally:
                 if old.exists() and not out.exists():
                     old.rename(out)
-    except (OSError, SafetensorError) as error:
+    except OSError as error:
         raise CheckpointError(f"cannot write {out}: {error}") from error
 
 
@@ -65,46 +61,6 @@ def _check_destination(out: Path, overwrite: bool, inputs: Iterable[Path]) -> No
         raise CheckpointError(f"{out} exists and is not empty; pass --overwrite to replace it")
     if not (out / CONFIG).exists() and any(entry.is_dir() for entry in entries):
         raise CheckpointError(f"{out} holds other folders and no model, so even --overwrite leaves it alone")
-
-
-class ShardWriter:
-    """Safetensors files under the names, and with the index, that transformers uses."""
-
-    def __init__(self, folder: Path) -> None:
-        self.total_bytes = 0
-        self._folder = folder
-        self._written: list[list[str]] = []
-        self._pending: dict[str, torch.Tensor] = {}
-        self._pending_bytes = 0
-
-    def add(self, tensors: Mapping[str, torch.Tensor]) -> None:
-        """These stay together in one file."""
-        size = sum(tensor.nbytes for tensor in tensors.values())
-        if self._pending_bytes + size > SHARD_BYTES:
-            self._flush()
-        self._pending |= {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
-        self._pending_bytes += size
-        self.total_bytes += size
-        if self._pending_bytes > SHARD_BYTES:
-            self._flush()
-
-    def finish(self) -> None:
-        self._flush()
-        count, weight_map = len(self._written), {}
-        for number, names in enumerate(self._written, 1):
-            file = f"model-{number:05}-of-{count:05}.safetensors" if count > 1 else "model.safetensors"
-            # safetensors makes its files private; these get the permissions of any new file here.
-            (self._folder / f"{number}.shard").rename(self._folder / file).chmod(self._folder.stat().st_mode & 0o666)
-            weight_map |= dict.fromkeys(names, file)
-        if count > 1:
-            index = {"metadata": {"total_size": self.total_bytes}, "weight_map": weight_map}
-            write_json(self._folder / "model.safetensors.index.json", index)
-
-    def _flush(self) -> None:
-        if self._pending:
-            self._written.append(list(self._pending))
-            save_file(self._pending, self._folder / f"{len(self._written)}.shard", metadata={"format": "pt"})
-            self._pending, self._pending_bytes = {}, 0
 
 
 def copy_side_files(source: Path, destination: Path) -> None:

@@ -19,6 +19,7 @@ class DenseMatrix:
     bias: str | None = None
     transposed: bool = False
     is_head: bool = False
+    is_shared: bool = False  # the embeddings need it too
 
     def read(self, checkpoint: Checkpoint) -> tuple[torch.Tensor, torch.Tensor | None]:
         """[..., N, K] and [..., N]."""

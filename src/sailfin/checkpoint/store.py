@@ -18,7 +18,7 @@ MAX_SIDE = 1 << 32
 MAX_ELEMENTS = 1 << 35
 PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
 # Pages of a mapped file count as the process's memory until the mapping goes.
-_REMAP_BYTES = 128 << 20
+_REMAP_BYTES = 32 << 20
 _SHARD = re.compile(r"(.*)-(\d+)-of-(\d{1,5})\.safetensors")
 
 

@@ -9,6 +9,8 @@ from collections.abc import Sequence
 import typer
 
 from ..errors import SailfinError
+from .convert import convert, quantize
+from .inspect import inspect
 from .run import run
 from .terminal import LogLines, say
 
@@ -21,6 +23,9 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command()(run)
+app.command()(quantize)
+app.command()(convert)
+app.command()(inspect)
 
 
 def _print_version(wanted: bool) -> None:
@@ -46,6 +51,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
     earlier = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     try:
         app(arguments, prog_name="sailfin")
+    except SystemExit as stop:
+        if not stop.code:
+            lines.say_notes()
+        raise
     except Exception as error:
         is_memory = isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
         if os.environ.get("SAILFIN_TRACEBACK") or not (is_memory or isinstance(error, (SailfinError, OSError))):

@@ -16,3 +16,6 @@ Symmetric = Annotated[
     bool | None,
     typer.Option("--symmetric/--zero-points", help="Integers without or with zero points. [default: the scheme's own]"),
 ]
+SourceArch = Annotated[
+    int | None, typer.Option(help="The GPU generation that an EETQ MODEL was packed for: 70, 75 or 80. [default: 80]")
+]

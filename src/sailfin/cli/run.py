@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from .options import SCHEMES, GroupSize, Model, Symmetric
-from .terminal import printable, progress_bar, quiet_libraries, say
+from .terminal import progress_bar, quiet_libraries, say, say_notes, show
 
 if TYPE_CHECKING:
     from ..integrations.transformers.conversation import Conversation
@@ -57,6 +57,7 @@ def run(
 
             warm_model(loaded, loaded.dtype)
         conversation.warm_up()
+    say_notes()
     kind = quantize or checkpoint.format
     say(f"{model} ({kind}) is ready on {loaded.device} after {time.perf_counter() - start:.1f} s")
 
@@ -66,12 +67,8 @@ def run(
 
 
 def _answer(conversation: "Conversation", text: str) -> None:
-    def show(piece: str) -> None:
-        encoding = sys.stdout.encoding or "utf-8"
-        print(printable(piece).encode(encoding, "backslashreplace").decode(encoding), end="", flush=True)
-
-    timing = conversation.answer(text, show)
-    print(flush=True)
+    timing = conversation.answer(text, lambda piece: show(piece, end=""))
+    show("")
     speed = f"{timing.tokens_per_second:.1f} tokens/s" if timing.tokens > 1 else "too few for a speed in tokens/s"
     cut = "; stopped at the length limit" * timing.cut_short
     say(f"{timing.tokens} tokens, {speed}; first token after {timing.first_token_seconds:.2f} s{cut}")

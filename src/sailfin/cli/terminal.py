@@ -6,11 +6,17 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+_CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
-def printable(text: str) -> str:
-    return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text)
+def printable(text: str, kept: str = "") -> str:
+    return _CONTROLS.sub(lambda match: match[0] if match[0] in kept else ascii(match[0])[1:-1], text)
+
+
+def show(text: str, end: str = "\n") -> None:
+    """A result, on stdout. What the terminal's encoding lacks is escaped."""
+    encoding = sys.stdout.encoding or "utf-8"
+    print(printable(text, "\n\t").encode(encoding, "backslashreplace").decode(encoding), end=end, flush=True)
 
 
 def say(message: str) -> None:
@@ -25,8 +31,25 @@ def in_units(count: float) -> str:
 
 
 class LogLines(logging.Handler):
+    """Says each note once, and holds them until `say_notes`, so that a command that fails prints only its error."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._notes: dict[str, bool] = {}  # whether each has been said
+
     def emit(self, record: logging.LogRecord) -> None:
-        say(f"note: {record.getMessage()}")
+        self._notes.setdefault(record.getMessage(), False)
+
+    def say_notes(self) -> None:
+        for note in [note for note, said in self._notes.items() if not said]:
+            say(f"note: {note}")
+            self._notes[note] = True
+
+
+def say_notes() -> None:
+    for handler in logging.getLogger("sailfin").handlers:
+        if isinstance(handler, LogLines):
+            handler.say_notes()
 
 
 @contextmanager

@@ -9,8 +9,11 @@ from ..folder import CONFIG, naming, read_json
 from .awq import Awq, AwqTarget
 from .base import Schema, Settings, Target, setting
 from .compressed_tensors import CompressedTensors, CompressedTensorsTarget
+from .eetq import Eetq, EetqTarget
+from .exl2 import Exl2, Exl2Target
 from .floats import Fp8, GptOss, ModelOpt
 from .gptq import GptqTarget, LegacyMarlinTarget, gptq_schema
+from .hqq import Hqq
 
 KEY = "quantization_config"
 _SCHEMAS: dict[str, Callable[[Settings], Schema]] = {
@@ -23,6 +26,9 @@ _SCHEMAS: dict[str, Callable[[Settings], Schema]] = {
     "mxfp8": Fp8,
     "modelopt": ModelOpt,
     "mxfp4": GptOss,
+    "exl2": Exl2,
+    "eetq": Eetq,
+    "hqq": Hqq,
 }
 _ALIASES = {"compressed_tensors": "compressed-tensors", "sparseml": "compressed-tensors"}
 TARGETS: dict[str, Target] = {
@@ -33,6 +39,8 @@ TARGETS: dict[str, Target] = {
         AwqTarget(),
         CompressedTensorsTarget(),
         LegacyMarlinTarget(),
+        EetqTarget(),
+        Exl2Target(),
     )
 }
 SIDE_FILES = ("quantize_config.json", "quant_config.json", "hf_quant_config.json", "quantization_config.json")

@@ -28,14 +28,14 @@ class Schema:
     marks: ClassVar[frozenset[str]] = frozenset()  # a module that has one of these tensors is quantized
     others: ClassVar[frozenset[str]] = frozenset({"bias"})  # its remaining tensors
     separator = "."
-    side_file: ClassVar[str | None] = None  # repeats the settings, for tools that look only there
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
 
     @property
     def file_stems(self) -> list[str]:
-        return ["model"]
+        # ExLlama's output often lies beside the original model's index.
+        return ["output", "model"]
 
     @property
     def unapplied(self) -> list[str]:
@@ -49,6 +49,16 @@ class Schema:
         """The inverse of `read`, under the same settings."""
         raise NotImplementedError
 
+    def expect_outputs(self, module: str, outputs: int) -> None:
+        """Tell a layout that pads its outputs, and does not record their number, how many a layer has."""
+
+    def why_dense(self, module: str, tensors: Tensors) -> str | None:
+        """The reason, if only `read_dense` can read this layer."""
+        return None
+
+    def read_dense(self, module: str, tensors: Tensors) -> torch.Tensor:
+        raise NotImplementedError
+
     def settings_to_save(self) -> Settings:
         """The settings as config.json spells them, for tensors that `write` made."""
         return self.settings
@@ -59,10 +69,13 @@ class Target:
 
     name: str
     quantizes_head = True
+    quantizes_embeddings = False
     has_one_group_size = False
+    side_file: str | None = None  # repeats the settings, for tools that look only there
+    defaults: ClassVar[Settings] = {}  # for `quantize`, where the schemes' own would not fit
 
     def plan(self, weight: QuantizedWeight, lossy: bool, group_size: int | None) -> Plan:
-        """`group_size` is the whole model's, if the target has only one."""
+        """`group_size` is the whole model's, if the target has only one and that is known yet."""
         raise NotImplementedError
 
     def nearest(self, bits: int, group_size: int | None) -> Settings:

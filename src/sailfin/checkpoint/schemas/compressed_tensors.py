@@ -60,18 +60,21 @@ class CompressedTensors(Schema):
         return from_tensors(NAME, tensors, **self._weights_of(module))
 
     def write(self, module: str, weight: QuantizedWeight) -> Tensors:
-        options, [run] = self._weights_of(module), weight.runs
+        options, run = self._weights_of(module), weight.runs[0]
         tensors = weight.to_tensors(NAME, symmetric=options.get("symmetric") is not False and weight.zeros is None)
-        if options["format"] in ("int-quantized", "naive-quantized") and not run.scalar.is_float:
+        if run.scalar.is_float:
+            return tensors
+        # The writer packs integers and gives each output its own scales, but this config may describe otherwise.
+        unpacked, zero = options["format"] in ("int-quantized", "naive-quantized"), run.scalar.default_zero
+        if unpacked:
             del tensors["weight_shape"]
             codes = bits.unpack(tensors.pop("weight_packed"), run.scalar.bits, run.inputs)
-            tensors["weight"] = (codes - run.scalar.default_zero).view(torch.int8)
+            tensors["weight"] = (codes - zero).view(torch.int8)
+        if unpacked or weight.block_rows > 1:
+            rows = 0 if options.get("strategy") == "tensor" else slice(None)
+            tensors["weight_scale"] = weight.scales[rows]
             if "weight_zero_point" in tensors:
-                zeros = bits.unpack(tensors["weight_zero_point"].mT, run.scalar.bits, weight.shape[0]).mT
-                tensors["weight_zero_point"] = (zeros - run.scalar.default_zero).view(torch.int8)
-        if weight.block_rows > 1 and not run.scalar.is_float:
-            # The writer gives integers a scale for each output, which this config does not describe.
-            tensors["weight_scale"] = weight.scales[0] if options.get("strategy") == "tensor" else weight.scales
+                tensors["weight_zero_point"] = (weight.explicit_zeros()[rows].to(torch.uint8) - zero).view(torch.int8)
         return tensors
 
     def _weights_of(self, module: str) -> Settings:
@@ -91,6 +94,7 @@ class CompressedTensors(Schema):
 
 
 class CompressedTensorsTarget(Target):
+    quantizes_embeddings = True
     name = NAME
 
     def plan(self, weight: QuantizedWeight, lossy: bool, group_size: int | None) -> Plan:

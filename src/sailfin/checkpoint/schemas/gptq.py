@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from typing import ClassVar
 
 import torch
 
@@ -70,7 +71,6 @@ class Overridable(Schema):
 
 class Gptq(Overridable):
     marks = frozenset({"qweight", "qzeros", "scales", "g_idx"})
-    side_file = "quantize_config.json"
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
@@ -96,7 +96,6 @@ class LegacyMarlin(Overridable):
     name = "marlin_legacy"
     marks = frozenset({"B", "s"})
     others = frozenset({"bias", "workspace"})
-    side_file = "quantize_config.json"
 
     def read(self, module: str, tensors: Tensors) -> QuantizedWeight:
         settings = self.settings_of(module)
@@ -110,6 +109,8 @@ class LegacyMarlin(Overridable):
 
 
 class GptqTarget(Target):
+    side_file = "quantize_config.json"
+
     def __init__(self, name: str) -> None:
         self.name = self._layout = name
 
@@ -143,15 +144,16 @@ class GptqTarget(Target):
 class LegacyMarlinTarget(GptqTarget):
     quantizes_head = False
     has_one_group_size = True
+    defaults: ClassVar[Settings] = {"group_size": 128, "symmetric": True}
 
     def __init__(self) -> None:
         self.name, self._layout = "marlin_legacy", "marlin"
 
     def plan(self, weight: QuantizedWeight, lossy: bool, group_size: int | None) -> Plan:
-        return plan(weight, self.name, lossy, group_size=-1 if group_size == -1 else 128)
+        return plan(weight, self.name, lossy, bits=4, group_size=group_size)
 
     def nearest(self, bits: int, group_size: int | None) -> Settings:
-        return {"scheme": "int4", "group_size": -1 if group_size == -1 else 128, "symmetric": True}
+        return {"scheme": "int4", "group_size": group_size, "symmetric": True}
 
 
 def bits_of(settings: Settings) -> int:

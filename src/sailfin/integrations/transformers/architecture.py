@@ -4,6 +4,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import torch
 import transformers
@@ -51,7 +52,7 @@ def read_generation_config(checkpoint: Checkpoint) -> GenerationConfig | None:
         return GenerationConfig.from_dict(read_json(path))
 
 
-def model_class(config: PreTrainedConfig) -> type[PreTrainedModel]:
+def model_class(config: PreTrainedConfig) -> Any:
     """The class that saved the checkpoint, or else its family's language model."""
     for name in config.architectures or ():
         named = getattr(transformers, str(name), None)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from transformers import AutoTokenizer, TextStreamer
+from transformers import AutoTokenizer, DynamicCache, TextStreamer
 
 from ...checkpoint.reader import Checkpoint
 from ...errors import CheckpointError, InputError
@@ -63,7 +63,7 @@ class Conversation:
         self._messages = [] if system is None else [{"role": "system", "content": system}]
         self._context = getattr(model.config.get_text_config(), "max_position_embeddings", None) or math.inf
         self._seen: list[int] = []
-        self._cache = None
+        self._cache: dict[str, Any] = {}  # under the name that this release of transformers gives it
 
         self._settings = settings = model.generation_config
         ends = settings.eos_token_id if isinstance(settings.eos_token_id, list) else [settings.eos_token_id]
@@ -100,8 +100,8 @@ class Conversation:
     def answer(self, text: str, show: Callable[[str], None]) -> Timing:
         ids = self.encode(text)
         continues = self._is_chat and len(ids) > len(self._seen) > 0 and ids[: len(self._seen)] == self._seen
-        options = {"past_key_values": self._cache} if continues and self._cache is not None else {}
-        self._cache = None
+        options = self._cache if continues else {}
+        self._cache = {}
         streamer = _TimedStreamer(self._tokenizer, show)
         limit = int(min(self._max_new_tokens, self._context - len(ids)))
         start = time.perf_counter()
@@ -110,7 +110,8 @@ class Conversation:
         times = streamer.times[1:]
         sequence = result.sequences[0].tolist()
         # The last token was never fed back, so the cache does not hold it.
-        self._seen, self._cache = sequence[:-1], result.get("past_key_values")
+        self._seen = sequence[:-1]
+        self._cache = {name: value for name, value in result.items() if isinstance(value, DynamicCache)}
         reply = self._tokenizer.decode(sequence[-len(times) :], skip_special_tokens=True)
         self._messages += [{"role": "user", "content": text}, {"role": "assistant", "content": reply}]
         speed = (len(times) - 1) / (times[-1] - times[0]) if len(times) > 1 else 0.0

@@ -1,6 +1,6 @@
 """The modules that take the place of a model's linear layers and expert stacks."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import torch
@@ -21,14 +21,18 @@ class ModelLinear(Linear):
 
     @property
     def weight(self) -> torch.Tensor:
-        return _DenseView(self, (self.out_features, self.in_features), QuantizedWeight.dequantize)
+        return _DenseView.of(lambda: self.export().dequantize(), (self.out_features, self.in_features), *self._place)
 
     @property
     def bias(self) -> torch.Tensor | None:
-        return _DenseView(self, (self.out_features,), lambda weight: weight.bias) if self._has_bias else None
+        return _DenseView.of(lambda: self.export().bias, (self.out_features,), *self._place) if self._has_bias else None
+
+    @property
+    def _place(self) -> tuple[torch.dtype, torch.device]:
+        return self._dtype, self._buffers["packed"].device
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
-        self._dtype = fn(self.packed.new_empty(0, dtype=self._dtype)).dtype  # type: ignore[operator]
+        self._dtype = fn(self._buffers["packed"].new_empty(0, dtype=self._dtype)).dtype
         return super()._apply(fn, recurse)
 
 
@@ -38,16 +42,16 @@ class _DenseView(torch.Tensor):
     decode: Callable[[], torch.Tensor]
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
-    def __new__(cls, layer: ModelLinear, shape: tuple[int, ...], part: Callable) -> "_DenseView":
-        view = torch.Tensor._make_wrapper_subclass(cls, shape, dtype=layer._dtype, device=layer._device)
-        view.decode = lambda: part(layer.export()).to(layer._dtype)
+    @classmethod
+    def of(cls, read: Callable[[], Any], shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Self:
+        view = torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+        view.decode = lambda: read().to(dtype)
         return view
-
-    def __init__(self, *_: Any) -> None:
-        pass
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if func is torch.ops.aten.detach.default:
+            return cls.of(args[0].decode, args[0].shape, args[0].dtype, args[0].device)
         if func._schema.is_mutable and isinstance(args[0], cls):
             raise InputError("a quantized layer's weight cannot be changed in place")
         args, kwargs = tree_map_only(cls, lambda view: view.decode(), (args, kwargs or {}))
@@ -55,11 +59,15 @@ class _DenseView(torch.Tensor):
 
 
 class Vacancy(nn.Module):
-    """Holds a layer's place, with no parameters, while transformers loads the rest."""
+    """Holds a module's place, with no parameters, while transformers loads the rest."""
 
-    def __init__(self, stack: nn.Module | None) -> None:
+    def __init__(self, original: nn.Module) -> None:
         super().__init__()
-        self.__dict__["stack"] = stack  # not as a child, or its parameters would be loaded
+        self.__dict__["original"] = original  # not as a child, or its parameters would be loaded
+
+    def __getattr__(self, name: str) -> Any:
+        """Some models initialise their children's parameters, which is harmless on the empty original."""
+        return getattr(self.__dict__["original"], name)
 
 
 class LoopedExperts(nn.Module):

@@ -6,15 +6,18 @@ from collections import defaultdict
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
 from torch import nn
 from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 from transformers.pytorch_utils import Conv1D
 
+from ...checkpoint.folder import CONFIG
 from ...checkpoint.reader import Checkpoint
 from ...checkpoint.recipe import DenseMatrix
 from ...errors import CheckpointError
+from .architecture import blaming, model_class, read_config
 from .layers import LoopedExperts
 
 _ROUTERS = ("gate", "router", "shared_expert_gate")
@@ -126,7 +129,8 @@ class Placement:
 
     def _place_tied_head(self) -> None:
         """The head is the largest matrix that a token reads, so it gets a quantized copy of the embeddings."""
-        head, tied = self._model.get_output_embeddings(), self._model.all_tied_weights_keys
+        head: Any = self._model.get_output_embeddings()
+        tied = self._model.all_tied_weights_keys
         if len(tied) != 1 or not _is_plain_linear(head) or head.bias is not None:
             return
         [(target, source)] = tied.items()
@@ -139,7 +143,8 @@ class Placement:
                 del self.dense[stored]
             self.dense.setdefault(keys.get(source, source), stored)
             module = keys.get(target, target).removesuffix(".weight")
-            self.places.append(Place(module, path, tuple(head.weight.shape), False, DenseMatrix(stored, is_head=True)))
+            matrix = DenseMatrix(stored, is_head=True, is_shared=stored in self.dense.values())
+            self.places.append(Place(module, path, tuple(self._parameters[target].shape), False, matrix))
 
     def _without_place(self, key: str, module: str) -> None:
         target, rule, _ = self._targets[key]
@@ -179,6 +184,13 @@ class Placement:
         ]
         if missing:
             raise missing_weights(self._checkpoint, missing)
+
+
+def linear_layers(checkpoint: Checkpoint) -> list[Place]:
+    """What `load` would quantize in a dense checkpoint."""
+    config = read_config(checkpoint)
+    with blaming(checkpoint.folder / CONFIG), torch.device("meta"):
+        return Placement(model_class(config)(config), checkpoint, quantizing=True).places
 
 
 def missing_weights(checkpoint: Checkpoint, names: list[str]) -> CheckpointError:

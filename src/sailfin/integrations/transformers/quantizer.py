@@ -82,12 +82,12 @@ class SailfinQuantizer(HfQuantizer):
         _warn_of(list(placement.decoded.values()), "is no plain linear layer, so it is decoded to a dense weight")
         _warn_of(placement.unused, f"is stored, but {type(model).__name__} has no such layer")
 
-        for owner, is_stack in {place.owner: bool(place.projection) for place in placement.places}.items():
-            model.set_submodule(owner, Vacancy(model.get_submodule(owner) if is_stack else None))
+        for owner in {place.owner for place in placement.places}:
+            model.set_submodule(owner, Vacancy(model.get_submodule(owner)))
         _untie(model, {f"{place.owner}.weight" for place in placement.places})
         return model
 
-    def fill(self, model: PreTrainedModel) -> None:
+    def fill(self, model: Any) -> None:
         """Put a layer, packed on the device, into each vacancy. Only one matrix is ever held in another form."""
         job: Any = self.quantization_config
         placement, dtype = self._placement, model.config.dtype
@@ -95,7 +95,7 @@ class SailfinQuantizer(HfQuantizer):
         self.quantization_config = QuantizationConfigMixin(METHOD)  # type: ignore[arg-type]
         del self._placement
         for owner in {place.owner for place in placement.places if place.projection}:
-            model.set_submodule(owner, LoopedExperts(model.get_submodule(owner).stack))
+            model.set_submodule(owner, LoopedExperts(model.get_submodule(owner).original))
         model.to(job.device)
         for place in tracked(placement.places, job.progress):
             with naming(place.module):
@@ -105,12 +105,13 @@ class SailfinQuantizer(HfQuantizer):
                 model.get_submodule(parent).add_module(name, layer)
         model.eval()
         self.origin = Origin(job.checkpoint, placement, job.recipe)
-        self.origin.describe(model)
+        self.origin.adopt(model)
 
 
 def _layers(place: Place, job: Job, dtype: torch.dtype) -> list[nn.Module]:
     checkpoint, stacked = job.checkpoint, len(place.shape) == 3
     if place.dense is None:
+        checkpoint.schema.expect_outputs(place.module, place.shape[-2])
         weight = checkpoint.decode(place.module, job.device)
         _check(place, weight.shape, weight.bias is not None)
         return [ModelLinear(part, dtype) for part in (unstack(weight) if stacked else [weight])]
@@ -136,7 +137,7 @@ def _check(place: Place, shape: tuple[int, ...], has_bias: bool) -> None:
 
 def _dense_layer(matrix: torch.Tensor, bias: torch.Tensor | None, dtype: torch.dtype) -> nn.Module:
     """For an expert that was left out of a quantized stack."""
-    layer = nn.Linear(*matrix.shape[::-1], bias=False, device="meta")
+    layer = nn.Linear(matrix.shape[1], matrix.shape[0], bias=False, device="meta")
     layer.weight = nn.Parameter(matrix.to(dtype, copy=True))
     if bias is not None:
         layer.bias = nn.Parameter(bias.to(dtype, copy=True))

@@ -1,8 +1,12 @@
 """A loaded model's tensors and config, back in a public format."""
 
+from typing import Any
+
 import torch
 from torch import nn
 from transformers import PreTrainedModel
+from transformers.core_model_loading import revert_weight_conversion
+from transformers.modeling_utils import remove_tied_weights_from_state_dict
 
 from ...checkpoint.folder import naming
 from ...checkpoint.reader import Checkpoint
@@ -27,13 +31,16 @@ class Origin:
         self._activations = {name: checkpoint.tensors[name].clone() for name in checkpoint.activation_names}
         self._dense_layers = checkpoint.dense_layers(placement.dense)
 
-    def describe(self, model: PreTrainedModel) -> None:
+    def adopt(self, model: Any) -> None:
+        """Put the settings into the config, and take over renaming, which would rename stored names again."""
+        if not self._places:
+            model.hf_quantizer.remove_quantization_config(model)
+            return
+        self._renamings, model._weight_conversions = model._weight_conversions, []
         if self._recipe is not None:
             setattr(model.config, KEY, {"quant_method": "sailfin", "scheme": self._recipe.scheme})
-        elif self._places:
-            setattr(model.config, KEY, self._schema.settings_to_save())
         else:
-            model.hf_quantizer.remove_quantization_config(model)
+            setattr(model.config, KEY, self._schema.settings_to_save())
 
     def stored_tensors(self, model: PreTrainedModel) -> Tensors:
         """Also puts the settings that go with them into the model's config."""
@@ -53,7 +60,10 @@ class Origin:
         if traits:
             dense = [module for module in self._dense_layers if module not in traits]
             setattr(model.config, KEY, _TARGET.describe(traits, dense))
+        return tensors | self._dense_tensors(model)
 
+    def _dense_tensors(self, model: Any) -> Tensors:
+        tensors: Tensors = {}
         placed = {path for place in self._places for path in place.paths}
         for path, module in model.named_modules(remove_duplicate=False):
             if path in placed:
@@ -61,7 +71,12 @@ class Origin:
             if isinstance(module, Linear):
                 raise ConversionError(f"cannot save {path}: it was not loaded there, so no config describes it")
             module._save_to_state_dict(tensors, f"{path}." if path else "", False)
-        return tensors
+        tensors = remove_tied_weights_from_state_dict(tensors, model)
+        model._weight_conversions = self._renamings
+        try:
+            return revert_weight_conversion(model, tensors)
+        finally:
+            model._weight_conversions = []
 
     def _encode(self, place: Place, weight: QuantizedWeight, traits: dict[str, Settings]) -> Tensors:
         if self._recipe is None:
