@@ -21,7 +21,7 @@ import torch
 from ... import bits
 from ...scalars import Scalar
 from .targets import Target
-from .vectors import I8, I16, Address, Value
+from .vectors import F32, I8, I16, Address, Value
 
 PANEL = 32
 INTEGER_DTYPES = {8: torch.uint8, 16: torch.int16, 32: torch.int32}
@@ -129,6 +129,14 @@ class Coding:
         if self.scalar.is_float:
             return self.target.lookup(self._table, codes)
         return codes.view(I8) ^ 0x80 if self.offset else codes
+
+    def values(self, words: Address, index: int) -> list[Value]:
+        """What `decode` finds, as a float32 vector for each slot."""
+        decoded = self.decode(words, index)
+        if self.uses_floats:
+            return [decoded * self.unit]
+        slots = self.target.slots(decoded, self.target.signed_bytes)
+        return [(slot - self.offset).to(F32) * self.unit for slot in slots]
 
     def _field(self, words: Address, start: int, width: int, to: int) -> Value:
         """Moves `width` bits of every slot from bit `start` to bit `to`, and clears the rest."""

@@ -3,35 +3,27 @@
 An output is always summed by one thread in one order, so neither the thread count nor the other rows change its bits.
 """
 
-import functools
-from collections.abc import Callable
 from typing import Any
 
-import numba
 import numpy as np
 from numba import types
 
 from . import jit
 from .codes import PANEL
-from .jit import at, call, claim, copy, stack, swap_float_mode
-from .threads import TEAM
-from .tiles import SPAN, TILE_ROWS
-
-
-def _record(names: str) -> np.dtype:
-    return np.dtype([(name, np.int64) for name in names.split()])
-
+from .jit import at, call, copy, stack
+from .threads import parallel_for, worthwhile
+from .tiles import CACHE_LINE, SMALLEST_STEP_EXPONENT, SPAN, TILE_ROWS
 
 # A layout in numbers. Sections are offsets into the packed buffer, or -1; `*_stride` is bytes from panel to panel.
-PLAN = _record("inputs outputs columns gather factors bias normalise finish work team row_bytes segment_count segments")
-SEGMENT = _record(
-    "spans span_count span_bytes block prepared prepare multiply_row multiply_tile "
+PLAN = jit.record(
+    "inputs outputs columns gather factors bias row_bytes segment_count segments "
+    "team normalise finish prepare_rows multiply_panels"
+)
+SEGMENT = jit.record(
+    "spans span_count span_bytes prepared prepare multiply_row multiply_tile "
     "codes codes_stride scales scales_stride zeros zeros_stride"
 )
-# `next_task` is first, so that a job's address is also its counter's.
-JOB = _record(
-    "next_task tasks preparing column_parts float_mode plan weights x out rows dtype item_bytes prepared staging"
-)
+JOB = jit.record("plan weights x out rows dtype item_bytes prepared staging preparers row_parts column_parts")
 SPAN_BYTES, SEGMENT_BYTES, JOB_BYTES = SPAN.itemsize, SEGMENT.itemsize, JOB.itemsize
 
 # A prepared row starts with the two floats of `rows.normalise`. Each segment then has the count of its refined spans,
@@ -40,6 +32,7 @@ ROW_HEADER_BYTES = COUNT_BYTES = 16
 SUMS_BYTES = 4 * PANEL
 TILE_SUMS_BYTES = TILE_ROWS * SUMS_BYTES
 
+SMALLEST_STEP = 2.0**SMALLEST_STEP_EXPONENT
 CHUNK_BYTES = 8 << 20  # of prepared rows at a time; about half of it is touched
 TASKS_PER_THREAD = 4
 LEAST_PARALLEL_INPUTS = 1 << 15
@@ -49,14 +42,13 @@ NOISE_LIMITS = (1e-3, 4e-3, 1e-3)  # by `rows.DTYPES`
 
 _malloc = types.ExternalFunction("malloc", types.int64(types.int64))
 _free = types.ExternalFunction("free", types.void(types.int64))
-_helper = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
 
 
 def prepared_bytes(span_count: int, span_bytes: int) -> int:
     return COUNT_BYTES + span_count * (SPAN_BYTES + 2 * span_bytes)
 
 
-@_helper
+@jit.helper
 def _list_coarse_spans(segment: Any, prepared: int, allowed_noise: float, listing: int) -> int:
     """Lists the spans with the largest steps, until the rest are fine enough. Returns how many.
 
@@ -68,7 +60,7 @@ def _list_coarse_spans(segment: Any, prepared: int, allowed_noise: float, listin
         for index in range(segment.span_count):
             step = np.float64(at(prepared + index * segment.span_bytes, np.float32)[0])
             size = at(segment.spans + index * SPAN_BYTES, SPAN).blocks
-            inputs += size
+            inputs += size if step > SMALLEST_STEP else 0  # a span of zeros has no signal to hide noise in
             if step < limit:
                 variance += size * step * step
                 largest = step if step > largest else largest
@@ -85,13 +77,13 @@ def _list_coarse_spans(segment: Any, prepared: int, allowed_noise: float, listin
     return count
 
 
-@_helper
-def _prepare_rows(job: Any, task: int) -> None:
+def prepare_rows(address: int, task: int) -> int:
+    job = at(address, JOB)
     plan = at(job.plan, PLAN)
     padded = (plan.inputs + 31) & -32
     natural = job.staging + task * 8 * plan.columns
     spare = natural + 4 * plan.columns
-    for row in range(job.rows * task // job.tasks, job.rows * (task + 1) // job.tasks):
+    for row in range(job.rows * task // job.preparers, job.rows * (task + 1) // job.preparers):
         x, summary = job.x + row * plan.inputs * job.item_bytes, job.prepared + row * plan.row_bytes
         if padded > plan.inputs:
             copy(spare, x, plan.inputs * job.item_bytes)
@@ -121,14 +113,21 @@ def _prepare_rows(job: Any, task: int) -> None:
                 # What rounding lost in these spans goes through the same kernels a second time.
                 refined = prepared + segment.span_count * segment.span_bytes
                 call(segment.prepare, (listing, count, values, refined, segment.span_bytes))
+    return 0
 
 
-@_helper
+@jit.helper
+def panel_streams(segment: Any, weights: int, panel: int) -> tuple[int, int, int]:
+    return (
+        weights + segment.codes + panel * segment.codes_stride,
+        weights + segment.scales + panel * segment.scales_stride,
+        weights + segment.zeros + panel * segment.zeros_stride,
+    )
+
+
+@jit.helper
 def _add_segment(plan: Any, segment: Any, weights: int, panel: int, summary: int, height: int, sums: int) -> None:
-    codes = weights + segment.codes + panel * segment.codes_stride
-    scales = weights + segment.scales + panel * segment.scales_stride
-    zeros = weights + segment.zeros + panel * segment.zeros_stride
-    rest = (segment.span_bytes, plan.row_bytes, codes, scales, zeros)
+    rest = (segment.span_bytes, plan.row_bytes, *panel_streams(segment, weights, panel))
     listing = summary + segment.prepared + COUNT_BYTES
     prepared = listing + segment.span_count * SPAN_BYTES
     multiply = segment.multiply_row if height == 1 else segment.multiply_tile
@@ -141,21 +140,21 @@ def _add_segment(plan: Any, segment: Any, weights: int, panel: int, summary: int
             call(segment.multiply_row, (listing + offset, count, refined + offset, *rest, sums + row * SUMS_BYTES))
 
 
-@_helper
-def _multiply_panels(job: Any, task: int) -> None:
+def multiply_panels(address: int, task: int) -> int:
+    job = at(address, JOB)
     plan = at(job.plan, PLAN)
     sums, ragged = stack(TILE_SUMS_BYTES), stack(SUMS_BYTES)
     panels, tiles = (plan.outputs + PANEL - 1) // PANEL, (job.rows + TILE_ROWS - 1) // TILE_ROWS
     row_part, column_part = task // job.column_parts, task % job.column_parts
-    row_parts = job.tasks // job.column_parts
-    first_row, last_row = tiles * row_part // row_parts * TILE_ROWS, tiles * (row_part + 1) // row_parts * TILE_ROWS
+    first_row = tiles * row_part // job.row_parts * TILE_ROWS
+    last_row = min(job.rows, tiles * (row_part + 1) // job.row_parts * TILE_ROWS)
     for panel in range(panels * column_part // job.column_parts, panels * (column_part + 1) // job.column_parts):
         factors = job.weights + plan.factors + panel * SUMS_BYTES
         bias = job.weights + plan.bias + panel * SUMS_BYTES if plan.bias >= 0 else 0
         remaining = plan.outputs - panel * PANEL
         row = first_row
-        while row < last_row and row < job.rows:
-            height = TILE_ROWS if row + TILE_ROWS <= job.rows else 1
+        while row < last_row:
+            height = TILE_ROWS if row + TILE_ROWS <= last_row else 1
             for index in range(plan.segment_count):
                 segment = at(plan.segments + index * SEGMENT_BYTES, SEGMENT)
                 _add_segment(plan, segment, job.weights, panel, job.prepared + row * plan.row_bytes, height, sums)
@@ -166,79 +165,30 @@ def _multiply_panels(job: Any, task: int) -> None:
                 if remaining < PANEL:
                     copy(out, ragged, remaining * job.item_bytes)
                 row += 1
-
-
-def _work(address: int) -> int:
-    """What every thread runs."""
-    job = at(address, JOB)
-    # `torch.set_flush_denormal` reaches only the thread that calls it.
-    own_mode = swap_float_mode(job.float_mode)
-    task = claim(address)
-    while task < job.tasks:
-        if job.preparing:
-            _prepare_rows(job, task)
-        else:
-            _multiply_panels(job, task)
-        task = claim(address)
-    swap_float_mode(own_mode)
     return 0
 
 
-@_helper
-def _launch(address: int, threads: int, handles: int) -> None:
-    job = at(address, JOB)
-    plan = at(job.plan, PLAN)
-    team = at(plan.team, TEAM)
-    job.next_task = 0
-    if threads > 1 and team.parallel:
-        # Always the whole team: OpenMP would end the spare threads, and torch would have to start them again.
-        call(team.parallel, (plan.work, address, threads, 0))
-        return
-    started = 0
-    for _ in range(threads - 1):
-        if np.int32(call(team.create, (handles + 8 * started, 0, plan.work, address))) == 0:
-            started += 1
-    call(plan.work, (address,))
-    for index in range(started):
-        call(team.join, (at(handles, np.int64)[index], 0))
-
-
-def _run(plan_address: int, weights: int, x: int, out: int, rows: int, dtype: int, threads: int) -> int:
-    plan, address = at(plan_address, PLAN), stack(JOB_BYTES)
-    team, job = at(plan.team, TEAM), at(address, JOB)
-    if rows * plan.columns * plan.outputs < team.least_work or not (team.parallel or team.create):
-        threads = 1
-    chunk = (CHUNK_BYTES // (plan.row_bytes * TILE_ROWS) + 1) * TILE_ROWS
-    chunk = rows if rows < chunk else chunk
-    preparers = 1 if chunk * plan.columns < LEAST_PARALLEL_INPUTS else threads
-    scratch = _malloc(8 * threads + 64 + chunk * plan.row_bytes + preparers * 8 * plan.columns)
+def run(plan_address: int, weights: int, x: int, out: int, rows: int, dtype: int, threads: int) -> int:
+    """Returns 0 if memory ran out."""
+    address = stack(JOB_BYTES)
+    plan, job = at(plan_address, PLAN), at(address, JOB)
+    threads = worthwhile(plan.team, threads, rows * plan.columns * plan.outputs)
+    chunk = min(rows, (CHUNK_BYTES // (plan.row_bytes * TILE_ROWS) + 1) * TILE_ROWS)
+    preparers = threads if chunk > 1 and chunk * plan.columns >= LEAST_PARALLEL_INPUTS else 1
+    scratch = _malloc(CACHE_LINE + chunk * plan.row_bytes + preparers * 8 * plan.columns)
     if not scratch:
         return 0
 
     job.plan, job.weights, job.dtype, job.item_bytes = plan_address, weights, dtype, 2 if dtype else 4
-    job.float_mode = swap_float_mode(-1)
-    job.prepared = (scratch + 8 * threads + 63) & -64
+    job.prepared, job.preparers = (scratch + CACHE_LINE - 1) & -CACHE_LINE, preparers
     job.staging = job.prepared + chunk * plan.row_bytes
-    panels, parts = (plan.outputs + PANEL - 1) // PANEL, 1 if threads == 1 else TASKS_PER_THREAD * threads
-    job.column_parts = panels if panels < parts else parts
+    parts = 1 if threads == 1 else TASKS_PER_THREAD * threads
+    job.column_parts = min(parts, (plan.outputs + PANEL - 1) // PANEL)
     for first in range(0, rows, chunk):
-        job.rows = chunk if first + chunk < rows else rows - first
+        job.rows = min(chunk, rows - first)
+        job.row_parts = min((parts + job.column_parts - 1) // job.column_parts, (job.rows + TILE_ROWS - 1) // TILE_ROWS)
         job.x, job.out = x + first * plan.inputs * job.item_bytes, out + first * plan.outputs * job.item_bytes
-        job.preparing, job.tasks = 1, preparers
-        _launch(address, preparers, scratch)
-        job.preparing, job.tasks = 0, parts // job.column_parts * job.column_parts
-        _launch(address, threads, scratch)
+        parallel_for(plan.team, preparers, plan.prepare_rows, address, preparers)
+        parallel_for(plan.team, threads, plan.multiply_panels, address, job.row_parts * job.column_parts)
     _free(scratch)
     return 1
-
-
-@functools.cache
-def worker() -> Any:
-    return jit.compile_cached(numba.cfunc, _work, "work", 1)
-
-
-@functools.cache
-def runner() -> Callable[..., int]:
-    """Returns 0 if memory ran out. This is the entry point itself, which spares each call Numba's dispatch."""
-    dispatcher = jit.compile_cached(numba.njit, _run, "run", 7, nogil=True, no_cfunc_wrapper=True)
-    return dispatcher.get_overload(dispatcher.signatures[0])

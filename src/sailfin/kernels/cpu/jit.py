@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import numba
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
@@ -18,6 +19,8 @@ from numba.extending import intrinsic
 from .vectors import I8, I32, I64, VOID, Code, Value
 
 logger = logging.getLogger(__name__)
+
+_NATIVE_ARGUMENTS = 9  # the most that an emitter takes
 
 _emitters: dict[str, Callable[..., None]] = {}
 
@@ -29,16 +32,43 @@ def _source_stamp() -> str:
     return hashlib.sha256(sources).hexdigest()[:12]
 
 
-def compile_cached(decorator: Callable[..., Any], function: Any, name: str, arguments: int, **options: bool) -> Any:
-    """Compiles a function of 64-bit integers with `numba.njit` or `numba.cfunc`."""
+def record(names: str) -> np.dtype:
+    return np.dtype([(name, np.int64) for name in names.split()])
+
+
+def _compile(decorator: Callable[..., Any], function: Any, name: str, **options: bool) -> Any:
+    """Every argument and the result are 64-bit integers."""
     function.__qualname__ = f"{name}_{_source_stamp()}"
-    build = functools.partial(decorator, types.int64(*[types.int64] * arguments), error_model="numpy", **options)
+    signature = types.int64(*[types.int64] * function.__code__.co_argcount)
+    build = functools.partial(decorator, signature, error_model="numpy", **options)
     try:
         return build(cache=True)(function)
     except Exception as error:
         # No writable folder, a full disk and a damaged entry all raise differently. A fault of ours raises again.
-        logger.warning("Compiling a CPU kernel without Numba's disk cache (see NUMBA_CACHE_DIR): %s", error)
-        return build()(function)
+        compiled = build()(function)
+        _warn_once(type(error).__name__)
+        return compiled
+
+
+@functools.cache
+def _warn_once(cause: str) -> None:
+    logger.warning("Numba's disk cache failed (%s), so CPU kernels compile anew; set NUMBA_CACHE_DIR to fix it", cause)
+
+
+helper = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
+
+
+@functools.cache
+def task(function: Callable[..., int]) -> Any:
+    """As a C function, which `call` runs by its `address`."""
+    return _compile(numba.cfunc, function, function.__name__)
+
+
+@functools.cache
+def entry(function: Callable[..., int]) -> Callable[..., int]:
+    """As a function for Python to call, which skips Numba's dispatch and releases the GIL."""
+    dispatcher = _compile(numba.njit, function, function.__name__, nogil=True, no_cfunc_wrapper=True)
+    return dispatcher.get_overload(dispatcher.signatures[0])
 
 
 def parameter_count(emitter: Callable[..., None]) -> int:
@@ -48,7 +78,7 @@ def parameter_count(emitter: Callable[..., None]) -> int:
 
 @functools.cache
 def native(emitter: Callable[..., None], *settings: Any) -> Any:
-    """The C function that `emitter(*settings, code, *arguments)` writes. `call` runs it by its `address`."""
+    """The C function that `emitter(*settings, code, *arguments)` writes."""
     key = f"{emitter.__name__}_{hashlib.sha256(repr(settings).encode()).hexdigest()[:16]}"
     _emitters[key] = functools.partial(emitter, *settings)
 
@@ -56,10 +86,7 @@ def native(emitter: Callable[..., None], *settings: Any) -> Any:
         _emit(key, (a, b, c, d, e, f, g, h, i))
         return 0
 
-    return compile_cached(numba.cfunc, function, key, _NATIVE_ARGUMENTS)
-
-
-_NATIVE_ARGUMENTS = 9
+    return _compile(numba.cfunc, function, key)
 
 
 @intrinsic(prefer_literal=True)

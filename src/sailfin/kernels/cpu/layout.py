@@ -3,16 +3,19 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import get_num_threads
 
 from ... import bits
+from ...errors import KernelError
 from ..segments import Segment, Segmented
-from . import driver, jit, rows, targets, threads
+from . import dense, driver, jit, rows, targets, threads
 from .codes import PANEL, Coding, from_panels, to_panels
 from .tiles import CACHE_LINE, HEADER_BYTES, LONGEST_SPAN, SPAN, TILE_ROWS, Variant
+
+MOST_COLUMNS = 1 << 23  # the kernels' offsets and sums of exponents have 32 bits
 
 _DTYPE_INDEX = {dtype: index for index, dtype in enumerate(rows.DTYPES)}
 _TABLES = ("scales", "zeros")
@@ -42,12 +45,6 @@ class Part:
         return np.array(found, SPAN)
 
 
-class Program(NamedTuple):
-    run: Callable[..., int]
-    plan_address: int
-    arrays: list[np.ndarray]  # what the plan points to
-
-
 @dataclass(frozen=True)
 class Layout:
     outputs: int
@@ -63,6 +60,10 @@ class Layout:
     @property
     def columns(self) -> int:
         return sum(part.inputs for part in self.parts)
+
+    @property
+    def _variants(self) -> list[Variant]:
+        return [part.variant for part in self.parts]
 
     @cached_property
     def sections(self) -> dict[str, slice]:
@@ -81,11 +82,22 @@ class Layout:
 
     def multiply(self, buffer: torch.Tensor, x: torch.Tensor, out: torch.Tensor, rows: int) -> None:
         run, plan, _ = self._program
-        x = x.contiguous()
-        if not run(
-            plan, buffer.data_ptr(), x.data_ptr(), out.data_ptr(), rows, _DTYPE_INDEX[x.dtype], torch.get_num_threads()
-        ):
+        if rows >= dense.LEAST_ROWS and (dtype := dense.faster_dtype(self._variants, x.dtype)):
+            self._multiply_densely(buffer, x.reshape(rows, -1).to(dtype), out.view(rows, -1))
+            return
+        x, dtype_index = x.contiguous(), _DTYPE_INDEX[x.dtype]
+        if not run(plan, buffer.data_ptr(), x.data_ptr(), out.data_ptr(), rows, dtype_index, get_num_threads()):
             raise MemoryError("no memory for the CPU kernel's copy of x")
+
+    def _multiply_densely(self, buffer: torch.Tensor, x: torch.Tensor, out: torch.Tensor) -> None:
+        if self.gathers:
+            places = self._vector(buffer, "gather", torch.int32)
+        else:
+            places = torch.arange(self.columns, dtype=torch.int32, device="cpu")
+            places[self.inputs :] = -1
+        bias = self._vector(buffer, "bias") if self.has_bias else None
+        _, plan, _arrays = self._program
+        dense.multiply(plan, self._variants, buffer, places, bias, x, out)
 
     def unpack(self, buffer: torch.Tensor) -> Segmented:
         def table(name: str, dtype: torch.dtype | None) -> torch.Tensor | None:
@@ -123,8 +135,8 @@ class Layout:
         return self._vector(buffer, name, dtype).view(self.panels, -1, PANEL)
 
     @cached_property
-    def _program(self) -> Program:
-        """Compiles the kernels, or loads them from disk, and describes this layout to the driver."""
+    def _program(self) -> tuple[Callable[..., int], int, list[np.ndarray]]:
+        """The driver, the address of this layout's plan, and the arrays that must outlive its use."""
         starts = {name: section.start for name, section in self.sections.items()}
         segments, arrays = np.zeros(len(self.parts), driver.SEGMENT), []
         column, row_bytes = 0, driver.ROW_HEADER_BYTES
@@ -142,7 +154,7 @@ class Layout:
             column += part.inputs
             row_bytes += driver.prepared_bytes(len(spans), span_bytes)
 
-        target = self.parts[0].variant.coding.target
+        target = self._variants[0].coding.target
         fields = {name: starts.get(name, -1) for name in ("gather", "factors", "bias")}
         fields |= {
             "inputs": self.inputs,
@@ -150,15 +162,16 @@ class Layout:
             "columns": self.columns,
             "normalise": jit.native(rows.normalise, target).address,
             "finish": jit.native(rows.finish, target).address,
-            "work": driver.worker().address,
-            "team": threads.team.ctypes.data,
+            "prepare_rows": jit.task(driver.prepare_rows).address,
+            "multiply_panels": jit.task(driver.multiply_panels).address,
+            "team": threads.team(),
             # An odd number of cache lines, so that a tile's rows fall in different cache sets.
             "row_bytes": bits.round_up(row_bytes, CACHE_LINE) | CACHE_LINE,
             "segment_count": len(segments),
             "segments": segments.ctypes.data,
         }
         plan = np.array([tuple(fields[name] for name in driver.PLAN.names or ())], driver.PLAN)
-        return Program(driver.runner(), plan.ctypes.data, [plan, segments, *arrays])
+        return jit.entry(driver.run), plan.ctypes.data, [plan, segments, *arrays]
 
 
 def _narrowest(table: torch.Tensor | None, *dtypes: torch.dtype) -> torch.dtype | None:
@@ -173,7 +186,10 @@ def pack(weight: Segmented) -> tuple[Layout, torch.Tensor]:
     for segment in weight.segments:
         scales = _narrowest(segment.scales, torch.float16)
         zeros = _narrowest(segment.zeros, *[torch.uint8] * (not segment.float_zeros), torch.float16)
-        variant = Variant(Coding(target, segment.scalar), segment.group_size == 16, scales, zeros)
+        small_group = segment.group_size if segment.group_size <= 32 else None
+        variant = Variant(Coding(target, segment.scalar), small_group, scales, zeros)
         parts.append(Part(variant, segment.inputs, segment.group_size, segment.float_zeros))
     layout = Layout(weight.outputs, weight.inputs, tuple(parts), weight.gather is not None, weight.bias is not None)
+    if layout.columns > MOST_COLUMNS:
+        raise KernelError(f"the CPU kernels take at most {MOST_COLUMNS} inputs, not {layout.columns}")
     return layout, layout.fill(weight)

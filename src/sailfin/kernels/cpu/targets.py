@@ -4,13 +4,13 @@ import functools
 import logging
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numba
 from numba.core import codegen
 
 from ...errors import KernelError
-from .vectors import F16, F32, I8, I16, I32, Value
+from .vectors import F16, F32, I8, I16, I32, Address, Value
 
 ISA_VARIABLE = "SAILFIN_CPU_ISA"
 
@@ -22,28 +22,46 @@ class Target:
     """One 32-bit lane is one output, so no sum ever crosses lanes. Without an intrinsic, plain IR does the same."""
 
     name: str
-    lanes: int = field(repr=False)
-    slot_bits: int = field(repr=False)  # `dot` multiplies pairs of 16-bit numbers, or fours of bytes
-    features: tuple[str, ...] = field(repr=False, default=())
-    dot_intrinsic: str = field(repr=False, default="")
-    lookup_intrinsic: str = field(repr=False, default="")
-    signed_bytes: bool = field(repr=False, default=False)  # how `dot` reads the weights; x is always signed
-    converts_halves: bool = field(repr=False, default=True)
+    lanes: int
+    slot_bits: int  # `dot` multiplies pairs of 16-bit numbers, or fours of bytes
+    features: tuple[str, ...] = ()
+    dot_intrinsic: str = ""
+    lookup_intrinsic: str = ""
+    register_class: str = ""  # as inline assembly names it
+    signed_bytes: bool = False  # how `dot` reads the weights; x is always signed
+    converts_halves: bool = True
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def broadcast(self, words: Address, index: int) -> Value:
+        """One 32-bit word in every lane."""
+        if self.lanes == 4:  # NEON multiplies by any lane of a register, so one load serves four
+            return (words + 16 * (index // 4)).load(I32, 4).pick([index % 4] * 4)
+        return (words + 4 * index).load(I32).spread(self.lanes)
 
     def dot(self, total: Value, weights: Value, x: Value) -> Value:
         """Adds to each lane the products of its slots."""
-        slot, slots = (I8, 4) if self.slot_bits == 8 else (I16, 2)
-        weights, x = weights.view(slot), x.view(slot)
+        total = weights.times_plus(x.view(F32), total) if total.is_float else self._integer_dot(total, weights, x)
+        # Left alone, LLVM regroups sums and hoists decoding until they no longer fit in the registers.
+        return total.pinned(self.register_class) if self.register_class else total
+
+    def _integer_dot(self, total: Value, weights: Value, x: Value) -> Value:
         if not self.dot_intrinsic:
-            products = weights.to(I32, signed=self.signed_bytes or slot == I16) * x.to(I32)
-            parts = [products.pick(range(first, products.lanes, slots)) for first in range(slots)]
-            return total + sum(parts[1:], parts[0])
-        if slot == I16:
-            return total + total.code.call(self.dot_intrinsic, total.type, weights, x)
-        if not self.signed_bytes:
-            # Older LLVMs declare this one on words, and newer ones upgrade that form.
-            weights, x = weights.view(I32), x.view(I32)
-        return total.code.call(self.dot_intrinsic, total.type, total, weights, x)
+            # In this form LLVM finds a target's own instruction for it, if there is one.
+            products = weights.view(I16).to(I32) * x.view(I16).to(I32)
+            return total + (products.pick(range(0, products.lanes, 2)) + products.pick(range(1, products.lanes, 2)))
+        if self.slot_bits == 16:
+            return total + total.code.call(self.dot_intrinsic, total.type, weights.view(I16), x.view(I16))
+        # Older LLVMs declare x86's intrinsic on words, and newer ones upgrade that form.
+        element = I8 if self.signed_bytes else I32
+        return total.code.call(self.dot_intrinsic, total.type, total, weights.view(element), x.view(element))
+
+    def slots(self, words: Value, signed: bool) -> list[Value]:
+        """Each slot of every word, widened to its lane."""
+        spare = 32 - self.slot_bits
+        tops = [words.view(I32) << spare - start for start in range(0, 32, self.slot_bits)]
+        return [top.shift_in_sign(spare) if signed else top >> spare for top in tops]
 
     def lookup(self, table: Sequence[int], indices: Value) -> Value:
         """Replaces each byte, which must be under 16, by that entry of `table`."""
@@ -80,13 +98,16 @@ class Target:
         return (rounded | wide >> 16 & 0x8000).to(I16)
 
 
-_X86 = ("avx2", "fma", "f16c")
+_AVX2 = ("avx2", "fma", "f16c")
+_AVX512 = (*_AVX2, "avx512bw", "avx512vl", "avx512vnni")
 TARGETS = {
     target.name: target
     for target in (
-        Target("avx512", 16, 8, (*_X86, "avx512bw", "avx512vnni"), "x86.avx512.vpdpbusd.512", "x86.avx512.pshuf.b.512"),
-        Target("avx2", 8, 16, _X86, "x86.avx2.pmadd.wd", "x86.avx2.pshuf.b"),
-        Target("neon", 4, 8, ("dotprod",), "aarch64.neon.sdot.v4i32.v16i8", "aarch64.neon.tbl1.v16i8", True),
+        Target("avx512", 16, 8, _AVX512, "x86.avx512.vpdpbusd.512", "x86.avx512.pshuf.b.512", "v"),
+        Target("avx2", 8, 16, _AVX2, "x86.avx2.pmadd.wd", "x86.avx2.pshuf.b", "x"),
+        Target(
+            "neon", 4, 8, ("dotprod",), "aarch64.neon.sdot.v4i32.v16i8", "aarch64.neon.tbl1.v16i8", signed_bytes=True
+        ),
         Target("generic", 4, 16, converts_halves=False),
     )
 }

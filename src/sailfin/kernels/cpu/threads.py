@@ -1,30 +1,96 @@
-"""Where worker threads come from: torch's own OpenMP team, or else POSIX threads that last for one call."""
+"""A parallel loop for jitted code, on torch's own OpenMP team, or else on POSIX threads that last for one loop."""
 
 import ctypes
+import functools
 import os
+from typing import Any
 
 import numpy as np
 import torch
 
-TEAM = np.dtype([(name, np.int64) for name in ("parallel", "create", "join", "least_work")])
+from . import jit
+from .jit import at, call, claim, stack, swap_float_mode
+
+TEAM = jit.record("worker parallel create join least_work")
+LOOP = jit.record("next_task tasks run_task job float_mode")  # the counter is first, at the loop's own address
+LOOP_BYTES = LOOP.itemsize
 
 # The multiply-adds that pay for waking a team, and for starting threads.
-LEAST_OPENMP_WORK, LEAST_POSIX_WORK = 500_000, 20_000_000
+LEAST_OPENMP_WORK, LEAST_POSIX_WORK = 300_000, 10_000_000
+MOST_POSIX_THREADS = 64
+HANDLE_BYTES = 8 * MOST_POSIX_THREADS
+
+_team = np.zeros(1, TEAM)
+forked = False
 
 
 def _address(name: str) -> int:
     """A C function among the libraries that torch loaded, or 0."""
     function = getattr(ctypes.CDLL(torch._C.__file__), name, None)
-    return ctypes.cast(function, ctypes.c_void_p).value or 0
+    return 0 if function is None else ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
-def leave_openmp() -> None:
-    team["parallel"], team["least_work"] = 0, LEAST_POSIX_WORK
+def _work(address: int) -> int:
+    loop = at(address, LOOP)
+    # `torch.set_flush_denormal` reaches only the thread that calls it.
+    own_mode = swap_float_mode(loop.float_mode)
+    task = claim(address)
+    while task < loop.tasks:
+        call(loop.run_task, (loop.job, task))
+        task = claim(address)
+    swap_float_mode(own_mode)
+    return 0
 
 
-team = np.array([(*map(_address, ("GOMP_parallel", "pthread_create", "pthread_join")), LEAST_OPENMP_WORK)], TEAM)
-if not team["parallel"][0]:
-    leave_openmp()
+@functools.cache
+def team() -> int:
+    """The address that `parallel_for` and `worthwhile` take."""
+    _team["worker"] = jit.task(_work).address
+    _team["create"], _team["join"] = _address("pthread_create"), _address("pthread_join")
+    _use(0 if forked else _address("GOMP_parallel"))
+    return _team.ctypes.data
+
+
+def _use(parallel: int) -> None:
+    _team["parallel"], _team["least_work"] = parallel, LEAST_OPENMP_WORK if parallel else LEAST_POSIX_WORK
+
+
+def _leave_openmp() -> None:
+    """OpenMP's threads do not survive a fork, and a child that waited for them would hang."""
+    global forked
+    forked = True
+    _use(0)
+
+
 if hasattr(os, "register_at_fork"):
-    # OpenMP's threads do not survive a fork, and a child that waited for them would hang.
-    os.register_at_fork(after_in_child=leave_openmp)
+    os.register_at_fork(after_in_child=_leave_openmp)
+
+
+@jit.helper
+def worthwhile(team_address: int, threads: int, work: int) -> int:
+    """All threads or one: OpenMP would end the rest of a smaller team, and torch would have to start them again."""
+    team = at(team_address, TEAM)
+    return threads if work >= team.least_work and (team.parallel or team.create) else 1
+
+
+@jit.helper
+def parallel_for(team_address: int, threads: int, run_task: Any, job: int, tasks: int) -> None:
+    """Calls `run_task(job, task)` for each task. Threads claim the next one as they finish."""
+    if threads == 1:
+        for task in range(tasks):
+            call(run_task, (job, task))
+        return
+    address = stack(LOOP_BYTES)
+    team, loop = at(team_address, TEAM), at(address, LOOP)
+    loop.next_task, loop.tasks, loop.run_task, loop.job = 0, tasks, run_task, job
+    loop.float_mode = swap_float_mode(-1)
+    if team.parallel:
+        call(team.parallel, (team.worker, address, threads, 0))
+        return
+    handles, started = stack(HANDLE_BYTES), 0
+    for _ in range(min(threads - 1, MOST_POSIX_THREADS)):
+        if np.int32(call(team.create, (handles + 8 * started, 0, team.worker, address))) == 0:
+            started += 1
+    call(team.worker, (address,))
+    for index in range(started):
+        call(team.join, (at(handles, np.int64)[index], 0))

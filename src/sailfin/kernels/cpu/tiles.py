@@ -12,7 +12,7 @@ import torch
 
 from . import rows
 from .codes import PANEL, Coding
-from .vectors import F32, I8, I16, I32, Address, Code, Value, Variable
+from .vectors import F32, I8, I16, I32, I64, Address, Code, Value, Variable
 
 TILE_ROWS = 4
 LONGEST_SPAN = 128
@@ -21,9 +21,9 @@ SPAN = np.dtype([(name, np.int32) for name in ("column", "codes", "group", "bloc
 # A span of a prepared row: its step, where its integer sums start, minus its sum as a float, and then its blocks.
 STEP, START, NEGATED_SUM, HEADER_BYTES = 0, 4, 8, 16
 
-PREFETCH_BYTES = 4096
 CACHE_LINE = 64
-SMALLEST_EXPONENT = 127 - 60  # keeps denormals, which are slow and may be flushed, out of the sums
+FRACTION_BITS = 14  # under the leading bit of a span's largest value
+SMALLEST_STEP_EXPONENT = -80  # keeps denormals, which are slow and may be flushed, out of the sums
 ROUNDING = 1.5 * 2**23  # adding this leaves the nearest integer in a float's low bits
 
 
@@ -36,14 +36,19 @@ class Variant:
     """All that compiled code depends on. Shapes, group sizes and x's dtype are arguments."""
 
     coding: Coding
-    small_groups: bool  # of 16 inputs; others are multiples of 32
+    small_group: int | None  # 16 or 32, where a span is one block; larger groups are multiples of 32
     scales: torch.dtype | None
     zeros: torch.dtype | None
 
     @property
     def block(self) -> int:
         """Inputs in one pass of the inner loop."""
-        return max(16 if self.small_groups else 32, self.coding.period * self.coding.slots)
+        return max(self.small_group or 32, self.coding.period * self.coding.slots)
+
+    @property
+    def _pairs_groups(self) -> bool:
+        """Odd widths interleave two groups of 16, so each runs the whole block with zeros for the other."""
+        return self.small_group == 16 and self.block == 32
 
     @property
     def block_bytes(self) -> int:
@@ -55,12 +60,20 @@ class Variant:
         """Where `dot` takes bytes, x goes in as its low bytes and its high bytes."""
         return 16 // self.coding.slot_bits
 
+    @property
+    def _lookahead(self) -> int:
+        """How many bytes ahead to prefetch: wider vectors go through them sooner."""
+        return 512 * self.coding.target.lanes
+
+    def _blocks(self, spans: Value, index: Value) -> Value | int:
+        return 1 if self.small_group else _span_field(spans, index, "blocks")
+
     def prepare(self, code: Code, spans: Value, count: Value, row: Value, prepared: Value, span_bytes: Value) -> None:
         """Writes these spans of a normalised row as `multiply` reads them, and leaves in the row what rounding lost."""
         with code.loop(count) as index:
             source = row.address() + _span_field(spans, index, "column") * 4
             header = prepared.address() + index * span_bytes
-            blocks, group = (_span_field(spans, index, name) for name in ("blocks", "group"))
+            blocks, group = self._blocks(spans, index), _span_field(spans, index, "group")
             if self.coding.uses_floats:
                 header.store(code.constant(F32, [0]))
                 with code.loop(blocks) as block:
@@ -69,11 +82,10 @@ class Variant:
             else:
                 self._round_span(code, source, header, blocks, group)
 
-    def _round_span(self, code: Code, source: Address, header: Address, blocks: Value, group: Value) -> None:
+    def _round_span(self, code: Code, source: Address, header: Address, blocks: Value | int, group: Value) -> None:
         def inputs(block: Value) -> Value:
             values = (source + block * (4 * self.block)).load(F32, self.block)
-            if self.small_groups and self.block == 32:
-                # Odd widths interleave two groups of 16, so each runs the whole block with zeros for the other.
+            if self._pairs_groups:
                 return values.where(code.constant(I32, [0] * 16 + [1] * 16).equals(group & 1), 0)
             return values
 
@@ -81,7 +93,7 @@ class Variant:
         with code.loop(blocks) as block:
             top.value = top.value.max(inputs(block).view(I32) & rows.MAGNITUDE)
         # The margin of 1/64 keeps the rounded high byte under 128.
-        exponent = (top.value.reduce("smax") + (1 << 17) >> 23).max(SMALLEST_EXPONENT) - 14
+        exponent = ((top.value.reduce("smax") + (1 << 17) >> 23) - FRACTION_BITS).max(127 + SMALLEST_STEP_EXPONENT)
         step, inverse = rows.power_of_two(exponent), rows.power_of_two(exponent.like(254) - exponent)
 
         total = Variable(top.value.like(0))
@@ -127,15 +139,15 @@ class Variant:
         with code.loop(count) as index:
             headers = [prepared.address() + index * span_bytes + row_bytes * row for row in range(height)]
             words = codes.address() + _span_field(spans, index, "codes")
-            blocks, group = (_span_field(spans, index, name) for name in ("blocks", "group"))
+            blocks, group = self._blocks(spans, index), _span_field(spans, index, "group")
             for table, dtype in ((scales, self.scales), (zeros, self.zeros)):
                 if dtype:
-                    (table.address() + group * (PANEL * dtype.itemsize) + PREFETCH_BYTES // 4).prefetch()
+                    (table.address() + group * (PANEL * dtype.itemsize) + self._lookahead // 4).prefetch()
 
             with code.loop(PANEL // width) as part:
                 first = part * width
                 products = self._span_products(code, headers, words + first * self.coding.word_bytes, blocks, width)
-                entry = group.to(first.element) * PANEL + first
+                entry = group.to(I64) * PANEL + first
                 scale = {n: self._table(scales, self.scales, entry + n) for n in range(0, width, lanes)}
                 zero = {n: self._table(zeros, self.zeros, entry + n) for n in range(0, width, lanes)}
                 for row, n in cells:
@@ -147,10 +159,10 @@ class Variant:
                     place.store(product.times_plus(scale[n], place.load(F32, lanes)))
 
     def _span_products(
-        self, code: Code, headers: list[Address], words: Address, blocks: Value, width: int
+        self, code: Code, headers: list[Address], words: Address, blocks: Value | int, width: int
     ) -> dict[tuple[int, int], Value]:
         """The inner loop. Returns float32 vectors by row and first output."""
-        coding, lanes = self.coding, self.coding.target.lanes
+        coding, target, lanes = self.coding, self.coding.target, self.coding.target.lanes
         outputs, element = range(0, width, lanes), F32 if coding.uses_floats else I32
         totals = {}
         for row, n, plane in itertools.product(range(len(headers)), outputs, range(self.planes)):
@@ -158,22 +170,21 @@ class Variant:
             start = (headers[row] + START).load(I32) if starts else code.constant(element, [0])
             totals[row, n, plane] = Variable(start.spread(lanes))
 
+        steps, row_bytes = self.block // coding.slots, PANEL * coding.word_bytes
+        lines = range(0, coding.panel_bytes(self.block), CACHE_LINE)
+        lines = [line for line in lines if line % row_bytes < width * coding.word_bytes]
         with code.loop(blocks) as block:
             block_words = words + block * coding.panel_bytes(self.block)
-            for offset in range(0, coding.panel_bytes(self.block), CACHE_LINE):
-                if offset % (PANEL * coding.word_bytes) < width * coding.word_bytes:
-                    (block_words + (PREFETCH_BYTES + offset)).prefetch()
-            for index in range(self.block // coding.slots):
+            for index in range(steps):
+                # Spread out, since a burst of prefetches overflows the cache's queue of misses.
+                for line in lines[len(lines) * index // steps : len(lines) * (index + 1) // steps]:
+                    (block_words + (self._lookahead + line)).prefetch()
                 weights = {n: coding.decode(block_words + n * coding.word_bytes, index) for n in outputs}
                 for (row, header), plane in itertools.product(enumerate(headers), range(self.planes)):
-                    place = header + block * self.block_bytes + (HEADER_BYTES + plane * self.block + 4 * index)
-                    x = place.load(F32).spread(lanes)
+                    x = target.broadcast(header + block * self.block_bytes + (HEADER_BYTES + plane * self.block), index)
                     for n in outputs:
                         total = totals[row, n, plane]
-                        if coding.uses_floats:
-                            total.value = weights[n].times_plus(x, total.value)
-                        else:
-                            total.value = coding.target.dot(total.value, weights[n], x)
+                        total.value = target.dot(total.value, weights[n], x)
 
         products = {}
         for row, n in itertools.product(range(len(headers)), outputs):
@@ -182,6 +193,42 @@ class Variant:
                 product += totals[row, n, 1].value << 8
             products[row, n] = product if coding.uses_floats else product.to(F32)
         return products
+
+    def expand(
+        self,
+        dtype: torch.dtype,
+        code: Code,
+        spans: Value,
+        count: Value,
+        codes: Value,
+        scales: Value,
+        zeros: Value,
+        factors: Value,
+        places: Value,
+        matrix: Value,
+        stride: Value,
+    ) -> None:
+        """Writes one panel's weights in `dtype`, those of packed column j to row `places[j]` of a matrix."""
+        coding, lanes, order = self.coding, self.coding.target.lanes, self.coding.input_order(self.block)
+        with (
+            code.loop(count) as index,
+            code.loop(self._blocks(spans, index)) as block,
+            code.loop(PANEL // lanes) as part,
+        ):
+            group, first = _span_field(spans, index, "group").to(I64), part * lanes
+            words = codes.address() + _span_field(spans, index, "codes") + block * coding.panel_bytes(self.block)
+            block_places = places.address() + _span_field(spans, index, "column") * 4 + block * (4 * self.block)
+            scale = self._table(scales, self.scales, group * PANEL + first)
+            factor = (factors.address() + first * 4).load(F32, lanes)
+            zero = self._table(zeros, self.zeros, group * PANEL + first) if self.zeros else coding.scalar.default_zero
+            for step in range(self.block // coding.slots):
+                for slot, values in enumerate(coding.values(words + first * coding.word_bytes, step)):
+                    column = order[step * coding.slots + slot]
+                    row = (block_places + 4 * column).load(I32).to(I64)
+                    if self._pairs_groups:
+                        row = row.where((group & 1).equals(column // 16), -1)
+                    place = matrix.address() + row * stride + first * dtype.itemsize
+                    rows.store(coding.target, (values - zero) * scale * factor, place, dtype)
 
     def _table(self, table: Value, dtype: torch.dtype | None, entry: Value) -> Value:
         """One vector of scales or zero points as float32; ones if there is no such table."""

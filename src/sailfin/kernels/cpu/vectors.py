@@ -90,6 +90,11 @@ class Value:
     def times_plus(self, factor: Operand, term: Operand) -> "Value":
         return self.code.call(f"fmuladd.v{self.lanes}f32", self.type, self, self.like(factor), self.like(term))
 
+    def pinned(self, register_class: str) -> "Value":
+        """The same value, computed here and now: LLVM can neither regroup a sum nor move work across this."""
+        signature = ir.FunctionType(self.type, [self.type])
+        return Value(self.code, self.code.builder.asm(signature, "", f"={register_class},0", [self.raw], True))
+
     def address(self) -> "Address":
         return Address(self.code, self.code.builder.inttoptr(self.raw, POINTER))
 
