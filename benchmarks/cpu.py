@@ -1,0 +1,196 @@
+"""Sailfin's CPU kernels through `Linear`: against peers, by weight type, by path, and the cost of a call."""
+
+import argparse
+import functools
+import math
+import random
+import statistics
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from typing import Any
+from unittest import mock
+
+import torch
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+import sailfin
+from sailfin import bits
+from sailfin.kernels.cpu import dense, targets
+from sailfin.weight import Run
+
+from . import cpu_peers
+from .cpu_peers import Bind, Call
+
+# Outputs and inputs. The last three are from Qwen2.5-0.5B, Llama-3.2-1B and Qwen3-4B.
+SHAPES = [(4096, 4096), (14336, 4096), (1536, 576), (896, 4864), (8192, 2048), (2560, 9728)]
+TOKENS = [1, 4, 16, 256]
+SCHEMES = [*(f"int{width}" for width in range(2, 9)), "mxfp4", "nvfp4", "fp8", "mxfp8"]
+
+ROTATED_BYTES = 200e6  # copies of a large weight add up to this, so that a few tokens read it from memory
+CACHED_BYTES = 1e6  # a weight under this stays in cache
+SAMPLE_SECONDS = 2e-3
+SPIN_SECONDS = 0.06  # until the last contender's idle threads stop spinning
+OURS, DENSE, READING = "Sailfin", "dense bfloat16", "only reading"
+
+
+def weight_of(scheme: str, outputs: int, inputs: int, **options: Any) -> sailfin.QuantizedWeight:
+    """A few quantized rows, repeated. Scales are exact in both 16-bit types, so all peers get the same weights."""
+    seed = sailfin.quantize(torch.randn(61, inputs).bfloat16(), scheme, **options)
+    rows = torch.arange(outputs) % 61
+    tables = {name: table[rows] if table.ndim == 2 else table for name, table in seed.side_tensors().items()}
+    return sailfin.QuantizedWeight(tuple(Run(r.scalar, r.codes[rows], r.group_sizes) for r in seed.runs), **tables)
+
+
+def copies_of(weight: sailfin.QuantizedWeight) -> int:
+    return 1 if weight.nbytes < CACHED_BYTES else math.ceil(ROTATED_BYTES / weight.nbytes)
+
+
+def best_times(calls: dict[str, Call], rounds: int) -> dict[str, float]:
+    """Seconds, interleaved in random order. One thread is timed by its CPU time, which other processes disturb less."""
+    threaded = torch.get_num_threads() > 1
+    clock, best = time.perf_counter if threaded else time.thread_time, dict.fromkeys(calls, math.inf)
+    for _ in range(rounds):
+        for name in random.sample(list(calls), len(calls)):
+            time.sleep(SPIN_SECONDS * threaded)
+            # Short calls repeat, which also wakes their threads.
+            spent = 0.0
+            while spent < 5 * SAMPLE_SECONDS:
+                repeats, start = max(1, int(SAMPLE_SECONDS / 10 / best[name])), clock()
+                for _ in range(repeats):
+                    calls[name]()
+                spent += (seconds := clock() - start)
+                best[name] = min(best[name], seconds / repeats)
+    return best
+
+
+def layer_times(layers: dict[str, tuple[Bind, int]], x: torch.Tensor, rounds: int) -> dict[str, float]:
+    times = best_times({name: bind(x) for name, (bind, _) in layers.items()}, rounds)
+    return {name: times[name] / copies for name, (_, copies) in layers.items()}
+
+
+def build(contenders: dict[str, Any], weight: sailfin.QuantizedWeight, copies: int) -> dict[str, tuple[Bind, int]]:
+    counts = dict.fromkeys(contenders, copies) | {DENSE: bits.ceil_div(copies, 3)}
+    return {name: (make(weight, counts[name]), counts[name]) for name, make in contenders.items()}
+
+
+def error(bind: Bind, weight: sailfin.QuantizedWeight, x: torch.Tensor) -> float:
+    expected = x.double() @ weight.dequantize().double().T
+    return float((torch.as_tensor(bind(x)()).double() - expected).norm() / expected.norm())
+
+
+def show(title: str, header: Iterable[str], rows: Iterable[Iterable[Any]]) -> None:
+    table = Table(*header, box=box.MARKDOWN)
+    for row in rows:
+        table.add_row(*map(str, row))
+    Console(width=240, markup=False, highlight=False).print(f"{title}, on {torch.get_num_threads()} thread(s)", table)
+
+
+def compare_errors(contenders: dict[str, Any]) -> None:
+    weight, x = weight_of("int4", 256, 4096, symmetric=True), torch.randn(8, 4096)
+    inputs = [x * torch.where(torch.arange(4096) % 97 == 0, size, 1) for size in (1, 100, 1000)]
+    binds = {name: make(weight, 1) for name, make in contenders.items()}
+    rows = [[name, *(f"{error(bind, weight, x):.1e}" for x in inputs)] for name, bind in binds.items()]
+    show("Relative error against float64", ["", "Gaussian x", "1% of channels 100x", "1000x"], rows)
+
+
+def compare_peers(shapes: list[tuple[int, int]], tokens: list[int], rounds: int) -> None:
+    contenders = {OURS: cpu_peers.ours, **cpu_peers.quantized_peers(), DENSE: cpu_peers.dense}
+    compare_errors(contenders)
+    rows, ratios = [], defaultdict(list)
+    for outputs, inputs in shapes:
+        weight = weight_of("int4", outputs, inputs, symmetric=True)
+        built = functools.cache(functools.partial(build, contenders | {READING: cpu_peers.reading}, weight))
+        for count in tokens:
+            layers = built(copies_of(weight) if count <= 4 else 1)
+            times = layer_times(layers, torch.randn(count, inputs), rounds)
+            if levels := [times.pop(name) for name in list(times) if name.startswith("ONNX")]:
+                times["ONNX Runtime, fastest level"] = min(levels)
+            ours, reading = times.pop(OURS), times.pop(READING)
+            for name, seconds in times.items():
+                ratios[name].append(seconds / ours)
+            cells = [f"{values[-1]:.2f}" for values in ratios.values()]
+            rows.append(
+                [f"{outputs}x{inputs}", count, f"{ours * 1e6:.1f}", *cells, f"{reading / ours:.2f}" * (count == 1)]
+            )
+    for label, summary in (("geometric mean", statistics.geometric_mean), ("worst", min)):
+        rows.append([label, "", "", *(f"{summary(values):.2f}" for values in ratios.values()), ""])
+    show("int4 in groups of 32: time over Sailfin's", ["shape", "tokens", "Sailfin, us", *ratios, READING], rows)
+
+
+def compare_types(schemes: list[str], shape: tuple[int, int], rounds: int) -> None:
+    rows, many = [], torch.randn(256, shape[1])
+    for scheme in schemes:
+        weight = weight_of(scheme, *shape)
+        one = layer_times(
+            build({OURS: cpu_peers.ours, READING: cpu_peers.reading}, weight, copies_of(weight)), many[:1], rounds
+        )
+        layers = build(
+            {OURS: functools.partial(cpu_peers.ours, dtype=torch.bfloat16), DENSE: cpu_peers.dense}, weight, 1
+        )
+        all_ = layer_times(layers, many, bits.ceil_div(rounds, 3))
+        speeds = [f"{one[OURS] * 1e6:.0f}", f"{weight.nbytes / one[OURS] / 1e9:.1f}", f"{one[READING] / one[OURS]:.0%}"]
+        rows.append([scheme, *speeds, f"{all_[OURS] * 1e3:.1f}", f"{all_[DENSE] / all_[OURS]:.2f}"])
+    header = ["type", "1 token, us", "GB/s", "of the read bandwidth", "256 tokens, ms", f"speed over {DENSE}"]
+    show(f"Each type's default groups at {shape[0]}x{shape[1]}", header, rows)
+
+
+def compare_paths(shape: tuple[int, int], tokens: list[int], rounds: int) -> None:
+    def forced(dtype: torch.dtype | None, call: Callable[[], Any]) -> Any:
+        with mock.patch.multiple(dense, LEAST_ROWS=1, faster_dtype=lambda *_: dtype):
+            return call()
+
+    rows, cases = [], [("int4", torch.float32), ("fp8", torch.float32)]
+    if torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        cases += [("int4", torch.bfloat16), ("fp8", torch.bfloat16)]
+    for scheme, dtype in cases:
+        layer, cells = sailfin.Linear(weight_of(scheme, *shape)), []
+        for count in tokens:
+            call = functools.partial(layer, torch.randn(count, shape[1]).to(dtype))
+            times = best_times({str(path): functools.partial(forced, path, call) for path in (None, dtype)}, rounds)
+            cells.append(f"{times[str(dtype)] / times['None']:.2f}")
+        rows.append([scheme, dtype, *cells])
+    show("Time through torch's dense matmul over the kernels'", ["type", "x", *(f"{n} tokens" for n in tokens)], rows)
+
+
+def time_a_call(rounds: int) -> None:
+    layer, x, out = sailfin.Linear(weight_of("int4", 64, 64)), torch.randn(1, 1, 64), torch.empty(64)
+    run, plan, _ = layer._layout._program  # type: ignore[attr-defined]
+    calls = {
+        "kernel alone": functools.partial(run, plan, layer.packed.data_ptr(), x.data_ptr(), out.data_ptr(), 1, 0, 1),
+        "sailfin.Linear": functools.partial(layer, x),
+        "torch.nn.Linear": functools.partial(torch.nn.Linear(64, 64, bias=False).requires_grad_(False), x),
+    }
+    show("A 64x64 layer", ["", "us"], [[name, f"{t * 1e6:.2f}"] for name, t in best_times(calls, 3 * rounds).items()])
+
+
+def main(arguments: list[str] | None = None) -> None:
+    parts = ["peers", "types", "paths", "call"]
+    parser = argparse.ArgumentParser(prog="python -m benchmarks cpu", description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=parts, default=parts)
+    parser.add_argument("--threads", nargs="+", type=int, help="default: 1 and 2")
+    parser.add_argument("--rounds", type=int, help="the best of this many counts; default: 5")
+    parser.add_argument("--quick", action="store_true", help="one thread, two rounds and fewer cases")
+    options = parser.parse_args(arguments)
+    quick, rounds = options.quick, options.rounds or (2 if options.quick else 5)
+
+    torch.manual_seed(0)
+    print(f"torch {torch.__version__}, {targets.choose()} kernels; set {cpu_peers.GGML_VARIABLE} to add llama.cpp")
+    for threads in options.threads or ([1] if quick else [1, 2]):
+        torch.set_num_threads(threads)
+        if "peers" in options.only:
+            compare_peers(SHAPES[0:3:2] if quick else SHAPES, TOKENS, rounds)
+        if "types" in options.only:
+            compare_types(["int3", "int4", "int8", "mxfp4", "fp8"] if quick else SCHEMES, SHAPES[0], rounds)
+        if "paths" in options.only:
+            compare_paths(
+                (2048, 4096) if quick else SHAPES[0], [16, 48, 96, 256] + [1024] * (not quick), min(rounds, 3)
+            )
+        if "call" in options.only:
+            time_a_call(rounds)
+
+
+if __name__ == "__main__":
+    main()

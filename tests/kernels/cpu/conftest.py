@@ -1,0 +1,39 @@
+from dataclasses import dataclass
+
+import pytest
+from llvmlite import ir
+
+from sailfin.kernels.cpu import targets
+from sailfin.kernels.cpu.vectors import I32, Code, Value
+
+
+@dataclass(frozen=True, repr=False)
+class Emulated(targets.Target):
+    """A target's lanes, layout and arithmetic, with plain IR where it has intrinsics."""
+
+    def _integer_dot(self, total, weights, x):
+        module = total.code.builder.module
+        if "dot" not in module.globals:
+            function = ir.Function(module, ir.FunctionType(total.type, [total.type] * 3), "dot")
+            function.linkage = "internal"
+            function.attributes.add("noinline")  # which would take five times as long to compile
+            code = Code(ir.IRBuilder(function.append_basic_block()))
+            start, left, right = (Value(code, argument) for argument in function.args)
+            pairs = zip(
+                self.slots(left, self.signed_bytes or self.slot_bits == 16), self.slots(right, True), strict=True
+            )
+            code.builder.ret(sum((a * b for a, b in pairs), start).raw)
+        arguments = [value.view(I32).raw for value in (total, weights, x)]
+        return Value(total.code, total.code.builder.call(module.globals["dot"], arguments))
+
+
+@pytest.fixture(params=list(targets.TARGETS))
+def isa(request, monkeypatch):
+    """Forces each instruction set, emulating those that this CPU lacks."""
+    target = targets.TARGETS[request.param]
+    if target.name not in targets.supported():
+        halves = targets.supported()[0] != "generic"
+        shape = (target.lanes, target.slot_bits)
+        target = Emulated(f"emulated_{target.name}", *shape, signed_bytes=target.signed_bytes, converts_halves=halves)
+        monkeypatch.setitem(targets.TARGETS, target.name, target)
+    monkeypatch.setenv(targets.ISA_VARIABLE, target.name)

@@ -1,0 +1,53 @@
+"""The disk cache, in fresh processes that run a copy of the package."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numba
+
+import sailfin
+from sailfin.kernels.cpu import jit
+
+SCRIPT = """
+from sailfin.kernels.cpu import jit, rows, targets
+print(jit.native(rows.finish, targets.TARGETS["generic"]).cache_hits)
+"""
+
+
+def test_code_is_cached_when_the_package_folder_cannot_be_written(tmp_path):
+    package = tmp_path / "site" / "sailfin"
+    shutil.copytree(Path(sailfin.__file__).parent, package, ignore=shutil.ignore_patterns("__pycache__"))
+    (package / "kernels" / "cpu" / "__pycache__").touch()  # unlike permissions, this also stops root
+    environment = {name: value for name, value in os.environ.items() if name != "NUMBA_CACHE_DIR"}
+    environment |= {"PYTHONPATH": str(package.parent), "HOME": str(tmp_path), "XDG_CACHE_HOME": str(tmp_path / "cache")}
+
+    def cache_hits():
+        result = subprocess.run([sys.executable, "-c", SCRIPT], env=environment, capture_output=True, check=True)
+        return int(result.stdout)
+
+    assert [cache_hits(), cache_hits()] == [0, 1]
+
+
+def test_a_damaged_or_missing_cache_only_costs_a_compile(tmp_path, monkeypatch, caplog):
+    def double(value):
+        return 2 * value
+
+    monkeypatch.setattr(numba.config, "CACHE_DIR", str(tmp_path))
+    jit._warn_once.cache_clear()
+    assert jit.entry.__wrapped__(double)(4) == 8 and not caplog.text
+    for index in tmp_path.rglob("*.nbi"):
+        index.write_bytes(b"")
+    assert jit.entry.__wrapped__(double)(5) == 10
+    assert "disk cache failed" in caplog.text
+
+
+def test_changed_sources_do_not_reuse_old_code(tmp_path, monkeypatch):
+    monkeypatch.setattr(jit, "__file__", str(tmp_path / "jit.py"))
+    stamps = set()
+    for text in ("LANES = 8", "LANES = 16"):
+        (tmp_path / "emitter.py").write_text(text)
+        stamps.add(jit._source_stamp.__wrapped__())
+    assert len(stamps) == 2

@@ -1,0 +1,70 @@
+"""Choosing an instruction set, and compiling for those that this CPU may not have."""
+
+import functools
+import re
+
+import pytest
+import torch
+from llvmlite import binding, ir
+
+from sailfin import KernelError, Linear
+from sailfin.kernels.cpu import jit, rows, targets
+from sailfin.kernels.cpu.codes import Coding
+from sailfin.kernels.cpu.tiles import TILE_ROWS, Variant
+from sailfin.kernels.cpu.vectors import I64, VOID, Code, Value
+from sailfin.scalars import SCALARS
+from tests.weights import random_weight
+
+X86, ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
+
+
+def assembly(triple, cpu, emitter, *settings):
+    binding.initialize_all_targets()
+    binding.initialize_all_asmprinters()
+    binding.initialize_native_asmparser()
+    emit, module = functools.partial(emitter, *settings), ir.Module()
+    module.triple = triple
+    function = ir.Function(module, ir.FunctionType(VOID, [I64] * jit.parameter_count(emit)), "kernel")
+    code = Code(ir.IRBuilder(function.append_basic_block()))
+    emit(code, *[Value(code, argument) for argument in function.args])
+    code.builder.ret_void()
+    machine = binding.Target.from_triple(triple).create_target_machine(cpu=cpu, opt=3)
+    parsed = binding.parse_assembly(str(module))
+    passes = binding.create_pass_builder(machine, binding.create_pipeline_tuning_options(3))
+    passes.getModulePassManager().run(parsed, passes)
+    return machine.emit_assembly(parsed)
+
+
+@pytest.mark.parametrize(
+    ("name", "triple", "cpu", "product"),
+    [
+        ("avx512", X86, "sapphirerapids", r"vpdpbusd.*zmm"),
+        ("avx512", X86, "znver4", r"vpdpbusd.*zmm"),
+        ("avx2", X86, "znver3", r"vpmaddwd.*ymm"),
+        ("neon", ARM, "neoverse-n1", r"sdot"),
+    ],
+)
+@pytest.mark.parametrize(("scalar", "group"), [("int4", 32), ("int8", None), ("e2m1", 32)])
+def test_tiles_use_the_dot_instruction_and_on_x86_stay_in_registers(name, triple, cpu, product, scalar, group):
+    variant = Variant(Coding(targets.TARGETS[name], SCALARS[scalar]), group, torch.float16, None)
+    text = assembly(triple, cpu, Variant.multiply, variant, TILE_ROWS)
+    assert len(re.findall(product, text)) == 128
+    assert not re.search(r"mm\d+, \S*\(%rsp\)", text)
+
+
+def test_the_generic_target_needs_no_runtime_library():
+    for emitter in (rows.normalise, rows.finish):
+        assert not re.search(r"call.*__", assembly(X86, "x86-64", emitter, targets.TARGETS["generic"]))
+
+
+@pytest.mark.parametrize("name", ["sse9", "neon" if "avx2" in targets.supported() else "avx2"])
+def test_forcing_what_the_cpu_lacks_is_an_error(monkeypatch, name):
+    monkeypatch.setenv(targets.ISA_VARIABLE, name)
+    with pytest.raises(KernelError, match=f"SAILFIN_CPU_ISA is '{name}', but this CPU runs only .*generic"):
+        Linear(random_weight(32, 32))
+
+
+def test_an_old_cpu_gets_the_generic_target_and_is_told(monkeypatch, caplog):
+    monkeypatch.setattr(targets, "cpu_features", lambda: frozenset({"sse2", "avx"}))
+    assert targets._fastest.__wrapped__().name == "generic"
+    assert "neither AVX2 nor NEON" in caplog.text
