@@ -14,22 +14,20 @@ import torch
 import sailfin
 from sailfin.formats import marlin
 
+from .synthetic import GROUP_SIZE, random_layer
+
 Cases = dict[str, Callable[[], object]]
 
 
 def random_gptq(n: int, k: int, device: str, act_order: bool = False) -> dict[str, torch.Tensor]:
-    """Symmetric 4-bit codes in groups of 128."""
-    inputs = torch.randperm(k, device=device) if act_order else torch.arange(k, device=device)
-    return {
-        "qweight": torch.randint(-(2**31), 2**31, (k // 8, n), dtype=torch.int32, device=device),
-        "qzeros": torch.full((k // 128, n // 8), 0x77777777, dtype=torch.int32, device=device),
-        "scales": torch.rand(k // 128, n, device=device).half() / 64,
-        "g_idx": (inputs // 128).int(),
-    }
+    tensors = random_layer(n, k)
+    if act_order:
+        tensors["g_idx"] = tensors["g_idx"][torch.randperm(k)]
+    return {name: tensor.to(device) for name, tensor in tensors.items()}
 
 
 def read(tensors: dict[str, torch.Tensor]) -> sailfin.QuantizedWeight:
-    return sailfin.from_tensors("gptq", tensors, bits=4, group_size=128)
+    return sailfin.from_tensors("gptq", tensors, bits=4, group_size=GROUP_SIZE)
 
 
 def cpu_cases(n: int = 14336, k: int = 4096) -> Cases:

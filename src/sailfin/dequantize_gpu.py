@@ -14,7 +14,7 @@ TILE_ROWS, TILE_COLUMNS = 8, 256
 
 def dequantize(weight: QuantizedWeight, out: torch.Tensor) -> Any:
     """Fill `out`, a run at a time. Threads follow its columns, so stores coalesce whatever the order of the inputs."""
-    outputs, inputs = weight.shape[-2:]
+    inputs = weight.shape[-1]
     rows, start = out.numel() // inputs, 0
     scales = weight.plain_scales()
     scales = weight.per_output(scales.float() if scales.dtype.itemsize == 1 else scales).contiguous()

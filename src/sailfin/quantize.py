@@ -138,8 +138,8 @@ def _encode_scales(
         outer = (_exponent_above(torch.where(peak > 0, peak, 1).clamp(min=2.0**-110)) << 23).view(torch.float32)
         return (steps / outer[..., None]).clamp_(torch.finfo(dtype).tiny, E4M3.largest).to(dtype), outer
     if dtype is None:
-        peak = float(steps.abs().max())
-        in_range = peak == 0 or HALF_SCALE_RANGE[0] <= peak <= HALF_SCALE_RANGE[1]
+        largest = float(steps.abs().max())
+        in_range = largest == 0 or HALF_SCALE_RANGE[0] <= largest <= HALF_SCALE_RANGE[1]
         dtype = torch.float16 if in_range and dense_dtype != torch.bfloat16 else torch.bfloat16
         # These bfloat16 scales are float16 numbers too, so formats that store float16 hold them exactly.
         steps = _round_away(steps, torch.float16).float() if in_range else steps

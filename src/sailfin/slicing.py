@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterable
 from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -119,7 +120,7 @@ def _take(run: Run, columns: torch.Tensor) -> torch.Tensor:
     return repack.take_columns(run.codes, width, columns)
 
 
-def _with_groups(weight: QuantizedWeight, runs: list[Run], groups: torch.Tensor, **fields: object) -> QuantizedWeight:
+def _with_groups(weight: QuantizedWeight, runs: list[Run], groups: torch.Tensor, **fields: Any) -> QuantizedWeight:
     tables = {"scales": weight.scales, "zeros": weight.zeros, "scale_maxima": weight.scale_maxima}
     changes: dict = {name: table.index_select(-1, groups) for name, table in tables.items() if table is not None}
     return replace(weight, runs=tuple(runs), **changes | fields)
@@ -130,19 +131,24 @@ def _explicit_order(weight: QuantizedWeight) -> torch.Tensor:
 
 
 def _same_order(parts: list[QuantizedWeight]) -> list[QuantizedWeight]:
-    """Parts may differ in the order inside their groups, and a part with one group takes any order."""
+    """Give all parts the order of the one with the most groups, if that breaks up no other part's groups."""
     leader = max(parts, key=lambda part: len(part.group_sizes))
     order, aligned = _explicit_order(leader), []
     for part in parts:
         columns = unless_natural(inverse_order(_explicit_order(part))[order])
         if columns is not None:
-            groups = column_groups(part.group_sizes, part.device)
-            if not torch.equal(groups[columns], groups):
-                raise WeightError(f"cannot join {leader} and {part}: act-order groups their inputs differently")
+            groups, runs, used = column_groups(part.group_sizes, part.device), [], []
             sizes = [run.inputs for run in part.runs]
-            pieces = zip(part.runs, columns.split(sizes), itertools.accumulate(sizes, initial=0), strict=False)
-            runs = [replace(r, codes=repack.take_columns(r.codes, r.scalar.bits, c - start)) for r, c, start in pieces]
-            part = replace(part, runs=tuple(runs), order=leader.order)
+            for run, own, start in zip(
+                part.runs, columns.split(sizes), itertools.accumulate([0, *sizes]), strict=False
+            ):
+                stretches, counts = groups[own].unique_consecutive(return_counts=True)
+                if len(stretches) > len(run.group_sizes) or own.min() < start or own.max() >= start + run.inputs:
+                    raise WeightError(f"cannot join {leader} and {part}: act-order groups their inputs differently")
+                codes = repack.take_columns(run.codes, run.scalar.bits, own - start)
+                runs.append(Run(run.scalar, codes, tuple(counts.tolist())))
+                used.append(stretches)
+            part = _with_groups(part, runs, torch.cat(used), order=leader.order)
         aligned.append(part)
     return aligned
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from . import bits, triton_guard
+from . import bits, repack, triton_guard
 from .errors import WeightError
 from .scalars import Scalar
 
@@ -195,9 +195,10 @@ class QuantizedWeight:
         scales, zeros = self.group_scales(), self.group_zeros()
         outer = None if self.outer_scale is None else self.outer_scale.expand(self.shape[:-1])[..., None]
         positions = None if self.order is None else inverse_order(self.order)
+        runs = [replace(run, codes=repack.contiguous(run.codes)) for run in self.runs]
         for rows in bits.slabs(self.shape[-2], dense[..., 0, :].numel(), self.device):
             tables = (self.by_run(None if table is None else table[..., rows, :]) for table in (scales, zeros))
-            parts = zip(self.runs, *tables, strict=True)
+            parts = zip(runs, *tables, strict=True)
             columns = [replace(run, codes=run.codes[..., rows, :]).dequantize(s, z) for run, s, z in parts]
             values = torch.cat(columns, -1) if len(columns) > 1 else columns[0]
             if outer is not None:

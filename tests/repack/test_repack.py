@@ -48,7 +48,7 @@ def test_layouts_move_fields_as_their_axes_say(width, cpu_path):
 
 @pytest.mark.parametrize("width", range(1, 9))
 def test_take_columns(width, cpu_path):
-    values, index = torch.randint(0, 1 << width, (2, 5, 77), dtype=torch.uint8), torch.randperm(77)[:45]
+    values, index = torch.randint(0, 1 << width, (2, 1030, 77), dtype=torch.uint8), torch.randperm(77)[:45]
     assert torch.equal(
         repack.take_columns(bits.pack(values, width), width, index), bits.pack(values[..., index], width)
     )

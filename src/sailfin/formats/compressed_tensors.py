@@ -9,7 +9,7 @@ from ..errors import WeightError
 from ..scalars import E2M1, E4M3, INTEGERS, SCALARS, Scalar
 from ..weight import FLOAT_DTYPES, QuantizedWeight, split_into_groups
 from .planning import Plan
-from .stored import CODE_DTYPES, E8M0, INDICES, WORDS, Stored, choice, size_pair
+from .stored import CODE_DTYPES, E8M0, INDICES, WORDS, Stored, choice, size_pair, unless_symmetric
 
 STRATEGIES = ("tensor", "channel", "group", "tensor_group", "block")
 FORMATS = (
@@ -101,9 +101,12 @@ def _read_zeros(stored: Stored, scalar: Scalar, scales: torch.Tensor, symmetric:
             raise WeightError(f"{name} is not zero, but {scalar.name} codes take no zero points")
         return None
     if zeros.dtype == torch.int32:
-        packed = stored.get(name, WORDS, word_count(rows, scalar.bits), groups)
-        return unpack(packed.mT, scalar.bits, rows).mT
-    return _unsigned(name, stored.block_scales(name, (torch.int8,), (rows, groups), (1, 1)), scalar)
+        zeros = unpack(stored.get(name, WORDS, word_count(rows, scalar.bits), groups).mT, scalar.bits, rows).mT
+    else:
+        zeros = _unsigned(name, stored.block_scales(name, (torch.int8,), (rows, groups), (1, 1)), scalar)
+    if symmetric and unless_symmetric(zeros, scalar) is not None:
+        raise WeightError(f"the config says symmetric, but {name} is not zero")
+    return None if symmetric else zeros
 
 
 def _unsigned(name: str, values: torch.Tensor, scalar: Scalar) -> torch.Tensor:
@@ -132,16 +135,17 @@ def fit(
         plan.mx_scales()
         format = "mxfp4-pack-quantized" if plan.scalar == E2M1 else "mxfp8-quantized"
     elif plan.scalar == E2M1:
-        plan.nvfp4_scales(divides=True)
+        plan.nvfp4_scales(divides=True, act_order=True)
         format = "nvfp4-pack-quantized"
     else:
         plan.integer_zeros()
         if symmetric:
             plan.require_symmetric()
-        plan.regroup(act_order=not plan.scalar.is_float, asked=group_size)
-        if not plan.scalar.is_float:
+        plan.regroup(act_order=True, asked=group_size)
+        if plan.act_order:
             plan.reblock()
-            plan.zeros = plan.explicit_zeros() if symmetric is False else plan.zeros
+        if symmetric is False and not plan.scalar.is_float:
+            plan.zeros = plan.explicit_zeros()
         plan.float_scales(scale_dtype)
         format = "naive-quantized" if plan.scalar.is_float else "pack-quantized"
 
@@ -172,7 +176,10 @@ def write(plan: Plan) -> dict[str, torch.Tensor]:
     else:
         tensors["weight_packed"] = plan.codes()
         tensors["weight_shape"] = torch.tensor(plan.weight.shape, device=plan.weight.device)
-    if plan.zeros is not None:
+    if plan.zeros is not None and plan.block_rows > 1:
+        signed = (plan.zeros - plan.scalar.default_zero).view(torch.int8)
+        tensors["weight_zero_point"] = signed.reshape(tensors["weight_scale"].shape)
+    elif plan.zeros is not None:
         tensors["weight_zero_point"] = pack(plan.zeros.mT, plan.bits).mT
     if plan.act_order:
         tensors["weight_g_idx"] = plan.input_groups()

@@ -25,10 +25,11 @@ def read(stored: Stored, *, out_features: int | None = None, shuffled: bool = Fa
     if stored.stack or words.shape[1] % UNIT:
         raise WeightError(f"q_weight has shape {tuple(words.shape)}, but needs a multiple of {UNIT} columns")
     padded = words.shape[1]
-    if out_features is None:
-        out_features = stored.raw("bias").numel() if "bias" in stored else padded
+    stored_outputs = stored.raw("bias").numel() if "bias" in stored else padded
+    out_features = stored_outputs if out_features is None else out_features
     if not isinstance(out_features, int) or round_up(out_features, UNIT) != padded:
         raise WeightError(f"q_weight has {padded} columns, which is not {out_features!r} outputs padded to {UNIT}")
+    bias = stored.bias(padded if stored_outputs == padded else out_features)
 
     runs, start = [], 0
     groups = _read_groups(stored.get("q_groups", INDICES, None).tolist(), len(words))
@@ -42,7 +43,7 @@ def read(stored: Stored, *, out_features: int | None = None, shuffled: bool = Fa
         tuple(runs),
         unpack(stored.get("q_scale", WORDS, len(groups), padded // 8), 4, out_features).T + 1,
         order=unless_natural(inverse_order(check_permutation("q_invperm", positions))),
-        bias=stored.bias(out_features),
+        bias=None if bias is None else bias[:out_features],
         scale_maxima=stored.get("q_scale_max", (torch.float16,), len(groups)),
     )
 
@@ -57,7 +58,8 @@ def _read_groups(entries: list[int], rows: int) -> list[tuple[int, int]]:
         choice(f"the width of group {index} in q_groups", width, WIDTHS)
         if not start < end <= rows or (end - start) % width:
             raise WeightError(
-                f"q_groups gives group {index} rows {start} to {end} of {rows}: not a multiple of {UNIT} {width}-bit codes"
+                f"q_groups gives group {index} rows {start} to {end} of {rows}: "
+                f"not a multiple of {UNIT} {width}-bit codes"
             )
         groups.append((width, (end - start) * 32 // width))
     if widths != sorted(widths, reverse=True):
@@ -94,20 +96,24 @@ def _encode_scales(plan: Plan) -> None:
         plan.refuse("its scales have no sign")
     peaks = scales.amax(0)
 
-    def encode(maxima: torch.Tensor, groups: torch.Tensor | slice) -> torch.Tensor:
-        return (16 * (scales[:, groups] / maxima).nan_to_num().sqrt()).round().clamp(1, 16).to(torch.uint8)
-
-    maxima, pending = peaks.half(), torch.arange(len(peaks), device=peaks.device)
+    maxima, pending = peaks.half(), torch.ones_like(peaks, dtype=torch.bool)
     for top, nudge in itertools.product(range(16, 0, -1), (0, -1, 1)):
-        units = ((peaks[pending] / top**2).half().view(torch.int16) + nudge).view(torch.float16)
-        tried = units * 256
-        exact = (decode_scale_codes(encode(tried, pending), tried) == scales[:, pending]).all(0)
-        maxima[pending[exact]] = tried[exact]
-        if not len(pending := pending[~exact]):
+        tried = ((peaks / top**2).half().view(torch.int16) + nudge).view(torch.float16) * 256
+        exact = pending.clone()
+        # A few outputs rule out nearly every wrong guess.
+        for rows in (scales[:UNIT], scales):
+            if exact.any():
+                exact &= (decode_scale_codes(_nearest_codes(rows, tried), tried) == rows).all(0)
+        maxima, pending = torch.where(exact, tried, maxima), pending & ~exact
+        if not pending.any():
             break
     else:
         plan.lose("a group's scales are 16 fixed fractions of one maximum")
-    plan.scales, plan.scale_maxima = encode(maxima, slice(None)), maxima
+    plan.scales, plan.scale_maxima = _nearest_codes(scales, maxima), maxima
+
+
+def _nearest_codes(scales: torch.Tensor, maxima: torch.Tensor) -> torch.Tensor:
+    return (16 * (scales / maxima).nan_to_num().sqrt()).round().clamp(1, 16).to(torch.uint8)
 
 
 def write(plan: Plan) -> dict[str, torch.Tensor]:

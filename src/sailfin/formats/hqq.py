@@ -111,7 +111,7 @@ def fit(plan: Plan, *, nbits: int | None = None, group_size: int | None = None) 
     plan.require_matrix()
     plan.require_scalar([scalar for width, scalar in INTEGERS.items() if width in PACKINGS], nbits)
     sizes = (group_size, plan.inputs if plan.group_size == -1 else plan.group_size, 128, 64, 32, 16)
-    whole = [size for size in sizes if isinstance(size, int) and plan.inputs % size == 0]
+    whole = [size for size in sizes if isinstance(size, int) and size > 0 and plan.inputs % size == 0]
     plan.regroup([*whole, -1], asked=group_size)
     plan.reblock()
     fields, groups = len(_shifts(plan.bits)), plan.outputs * len(plan.group_sizes)
@@ -137,7 +137,9 @@ def write(plan: Plan) -> dict[str, torch.Tensor]:
         "unpack_view_dtype": str(holder),
         "compute_dtype": str(plan.scales.dtype),
     }
-    set_flags = ("channel_wise", "optimize", "encoded_state_dict", "stores_quant_config")
+    # As HQQ's defaults leave them. They play no part in decoding.
+    set_flags: tuple[str, ...] = ("channel_wise", "optimize", "encoded_state_dict", "stores_quant_config")
+    set_flags += ("round_zero",) * (plan.bits == 4)
     described = {
         **{name: torch.tensor(name in set_flags, dtype=torch.uint8) for name in (*UNUSED, *FLAGS)},
         **{name: torch.tensor(list(value.encode()), dtype=torch.uint8) for name, value in text.items()},

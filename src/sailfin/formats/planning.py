@@ -171,7 +171,11 @@ class Plan:
 
     def is_mx(self) -> bool:
         """Whether the weight is nearer to an MX format than to FP8 or NVFP4."""
-        return self.scales.dtype == E8M0 and self.group_size in (32, -1) and self.block_rows == 1
+        if self.scales.dtype != E8M0:
+            return False
+        if self.scalar == E4M3:
+            return self.group_sizes == split_into_groups(self.inputs, 32) and self.block_rows == 1
+        return self.outer_scale is None and self.has_groups(32)
 
     def mx_scales(self) -> None:
         """Powers of two for groups of 32."""
@@ -179,9 +183,9 @@ class Plan:
         self.reblock()
         self.float_scales(allowed=[E8M0])
 
-    def nvfp4_scales(self, divides: bool) -> None:
+    def nvfp4_scales(self, divides: bool, act_order: bool = False) -> None:
         """E4M3 scales for groups of 16, and one outer scale for each matrix."""
-        self.regroup([16])
+        self.regroup([16], act_order)
         self.reblock()
         if self.outer_scale is None:
             self.outer_scale, self.outer_divides = self.scales.new_ones(*self.stack, 1, dtype=torch.float32), divides

@@ -112,6 +112,8 @@ class Stored:
             if not 0 <= index.min() <= index.max() < groups:
                 span = f"{int(index.min())} to {int(index.max())}"
                 raise WeightError(f"{index_name} runs from {span}, but there are scales for {groups} groups")
+            if fits and groups > 1 and not index.any():
+                raise WeightError(f"{index_name} is all zeros, but there are {groups} groups: it was never filled in")
             run = Run(scalar, codes, tuple(index.bincount(minlength=groups).tolist()))
             # A slice of an act-order layer keeps every group's scales, for unequal parts of the groups.
             fits = fits or (run.group_size is None and max(run.group_sizes) <= sizes[0])
@@ -145,7 +147,8 @@ def unless_symmetric(zeros: torch.Tensor, scalar: Scalar) -> torch.Tensor | None
 
 
 def check_permutation(name: str, index: torch.Tensor) -> torch.Tensor:
-    if unless_natural(index.sort().values) is not None:
+    values = index.cpu()
+    if not 0 <= values.min() <= values.max() < len(values) or not values.bincount(minlength=len(values)).all():
         raise WeightError(f"{name} is not a permutation of the {len(index)} inputs")
     return index.int()
 

@@ -2,9 +2,9 @@
 
 import functools
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 
 from .. import bits, triton_guard
@@ -41,7 +41,7 @@ class Layout:
     def __call__(self, tensor: torch.Tensor) -> torch.Tensor:
         """A new contiguous tensor, from one with any strides."""
         route = self.route(tensor.shape, tensor.stride())
-        out = tensor.new_empty(route.shape)
+        out = _empty(route.shape, tensor)
         tiles_well = tensor.is_cpu or tensor.numel() % SMALLEST_GPU_TILE == 0
         if not (tiles_well and _run_compiled("move", tensor, out, route)):
             _move(tensor, out, route)
@@ -70,23 +70,23 @@ def contiguous(tensor: torch.Tensor) -> torch.Tensor:
 
 def take_columns(codes: torch.Tensor, width: int, index: torch.Tensor) -> torch.Tensor:
     """Bit streams [..., N, words] of the values at `index`, which the caller has checked."""
-    words = bits.word_count(len(index), width)
+    words, index = bits.word_count(len(index), width), index.long().contiguous()
     if codes.ndim > 2:
         return torch.stack([take_columns(matrix, width, index) for matrix in codes])
     if codes.numel() >= SMALLEST_COMPILED:
-        out = codes.new_empty(words, len(codes))
-        if _run_compiled("take_rows", contiguous(codes.T), out, width, index.long().contiguous()):
+        out = _empty((words, len(codes)), codes)
+        if _run_compiled("take_rows", contiguous(codes.T), out, width, index):
             return out.T
-    return recode(codes, width, codes.shape[-1] * 32 // width, width, lambda values: values[..., index])
+    count = codes.shape[-1] * 32 // width
+    slabs = (bits.unpack(codes[rows], width, count) for rows in bits.slabs(len(codes), count, codes.device))
+    return torch.cat([bits.pack(values.gather(1, index.expand(len(values), -1)), width) for values in slabs])
 
 
-def recode(
-    codes: torch.Tensor, width: int, count: int, new_width: int, change: Callable[[torch.Tensor], torch.Tensor]
-) -> torch.Tensor:
-    """Bit streams of `change(values)`, which works on rows of uint8, a slab at a time."""
-    slabs = bits.slabs(codes.shape[-2], count * math.prod(codes.shape[:-2]), codes.device)
-    parts = [bits.pack(change(bits.unpack(codes[..., rows, :], width, count)), new_width) for rows in slabs]
-    return torch.cat(parts, -2)
+def _empty(shape: tuple[int, ...], like: torch.Tensor) -> torch.Tensor:
+    """NumPy asks for huge pages and torch does not. Faulting in small ones takes longer than the repacking."""
+    if like.is_cpu and like.dtype == torch.int32 and like.numel() >= SMALLEST_COMPILED:
+        return torch.from_numpy(np.empty(shape, np.int32))
+    return like.new_empty(shape)
 
 
 def _run_compiled(kernel: str, source: torch.Tensor, out: torch.Tensor, *arguments: object) -> bool:

@@ -1,5 +1,6 @@
 """The repacker for the CPU: two Numba loops, compiled once for all layouts. They release the GIL."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -11,13 +12,21 @@ import torch
 from .route import Axis, Route
 
 LINE_WORDS, TILE_WORDS = 64, 1 << 13
+PANEL_COLUMNS = 1024  # a gather reads each word once for every value in it, so it works on panels that stay cached
 
 
-def _compiled(function: Callable[..., None]) -> Any:
-    try:
-        return numba.njit(nogil=True, cache=True)(function)
-    except RuntimeError:  # no folder can hold the cache
-        return numba.njit(nogil=True)(function)
+def _compiled(function: Callable[..., None]) -> Callable[..., None]:
+    cached = functools.cache(lambda: numba.njit(nogil=True, cache=True)(function))
+    uncached = numba.njit(nogil=True)(function)
+
+    def call(*arguments: Any) -> None:
+        # No writable folder, a full disk and a damaged entry all raise differently. A fault of ours raises again.
+        if not uncached.signatures:
+            with contextlib.suppress(Exception):
+                return cached()(*arguments)
+        return uncached(*arguments)
+
+    return call
 
 
 def move(source: torch.Tensor, out: torch.Tensor, route: Route) -> None:
@@ -42,7 +51,7 @@ def _schedule(route: Route) -> tuple[np.ndarray, ...]:
     """For each side: where the tiles start, where a tile's lines start, and each word's slot in the buffer."""
     tile, outer = route.split(LINE_WORDS, TILE_WORDS, odd=True)
     # Pairs are slowest in the buffer, so that their swaps run over long vectors.
-    axes: list[Axis] = [*tile.pairs, *tile.axes]
+    axes: list[Axis] = [*tile.pairs, *sorted(tile.axes, key=lambda axis: -axis.source)]
     slots = np.cumprod([1] + [axis.size for axis in reversed(axes)])[-2::-1].tolist()
     tables: list[np.ndarray] = []
     for side in (1, 2):
@@ -100,14 +109,15 @@ def _move_tiles(
 @_compiled
 def _take_rows(source: np.ndarray, out: np.ndarray, width: int, index: np.ndarray) -> None:
     """Streams run down the columns. A value that spans two words on either side moves in pieces."""
-    for row in range(len(out)):
-        words = out[row]
+    for panel, row in np.ndindex(-(-out.shape[1] // PANEL_COLUMNS), len(out)):
+        start = panel * PANEL_COLUMNS
+        words = out[row, start : start + PANEL_COLUMNS]
         words[:] = 0
         bit, end = 32 * row, min(32 * row + 32, len(index) * width)
         while bit < end:
             origin = index[bit // width] * width + bit % width
             count = min(width - bit % width, 32 - origin % 32, end - bit)
-            line, down, up, mask = source[origin // 32], origin & 31, bit & 31, np.uint32((1 << count) - 1)
+            line, down, up, mask = source[origin // 32, start:], origin & 31, bit & 31, np.uint32((1 << count) - 1)
             for i in range(len(words)):
                 words[i] |= np.uint32(line[i] >> down & mask) << up
             bit += count

@@ -119,14 +119,11 @@ def _take_rows(
         place = (value * width - row * 32).to(tl.int32)
         present = (value < count) & (place < 32)
         origin = tl.load(index + value, present, 0) * width
-        line, shift, live = (
-            source + origin // 32 * columns + column,
-            (origin % 32).to(tl.uint32),
-            present & (column < columns),
-        )
-        field = tl.load(line, live, 0).to(tl.uint32) >> shift
+        line, shift = source + origin // 32 * columns + column, (origin % 32).to(tl.uint32)
+        field = tl.load(line, column < tl.where(present, columns, 0), 0).to(tl.uint32) >> shift
         if 32 % width > 0:
-            field |= tl.load(line + columns, live & (shift + width > 32), 0).to(tl.uint32) << 1 << 31 - shift
+            spans = column < tl.where(present & (shift + width > 32), columns, 0)
+            field |= tl.load(line + columns, spans, 0).to(tl.uint32) << 1 << 31 - shift
         field = (field & (1 << width) - 1) >> tl.maximum(-place, 0).to(tl.uint32)
         words |= field << (tl.maximum(place, 0) % 32).to(tl.uint32)
     tl.store(out + row * columns + column, words.to(tl.int32), column < columns)
