@@ -9,7 +9,7 @@ import torch
 import sailfin
 from sailfin.checkpoint.convert import convert, find_target
 from sailfin.cli import main
-from tests.folders import GPTQ, SHARDED, logits, relative_error, sample, write_dense_model
+from tests.folders import GPTQ, SHARDED, config_of, logits, relative_error, sample, write_dense_model
 
 AWQ, CT = "awq-gemm-4bit-g128", "compressed-tensors"
 
@@ -22,7 +22,8 @@ def written(source, to, tmp_path):
     """From a sample, or from a dense model with these options of `sailfin quantize`."""
     out = tmp_path / "out"
     if source.startswith("--"):
-        dense = write_dense_model(tmp_path / "dense", tie_word_embeddings=True, intermediate_size=384)
+        dtype = torch.bfloat16 if to == CT else torch.float16
+        dense = write_dense_model(tmp_path / "dense", dtype=dtype, tie_word_embeddings=True, intermediate_size=384)
         with pytest.raises(SystemExit, match="0"):
             main(["quantize", str(dense), str(out), "--to", to, *source.split()])
     else:
@@ -46,12 +47,20 @@ def test_compressed_tensors_through_transformers(source, tmp_path):
     from transformers import AutoModelForCausalLM, CompressedTensorsConfig
 
     folder = written(source, CT, tmp_path)
-    options = {"dtype": torch.float32, "quantization_config": CompressedTensorsConfig(run_compressed=False)}
-    model, report = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True, **options)
-    assert not report["missing_keys"] and not report["unexpected_keys"]
-    for module, weight in sailfin.Checkpoint(folder).items():
-        theirs = model.get_submodule(module).weight
-        assert torch.equal(theirs, weight.dequantize(theirs.dtype)), module
+    checkpoint, ours = sailfin.Checkpoint(folder), logits(sailfin.load(folder, "cpu", torch.float32))
+    ways = [{}]
+    # When asked to dequantize while loading, transformers applies the first config group to every layer.
+    if len(config_of(folder)["quantization_config"]["config_groups"]) == 1:
+        ways.append({"quantization_config": CompressedTensorsConfig(dequantize=True)})
+    for options in ways:
+        model, report = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True, **options)
+        assert not report["missing_keys"] and not report["unexpected_keys"]
+        assert relative_error(logits(model), ours) < 3e-2
+        for module, weight in checkpoint.items():
+            theirs = model.get_submodule(module).weight
+            assert relative_error(theirs.float(), weight.dequantize()) < torch.finfo(theirs.dtype).eps, module
+            if weight.scales.dtype == theirs.dtype:
+                assert torch.equal(theirs, weight.dequantize(theirs.dtype)), module
 
 
 @needs("gptqmodel")

@@ -214,6 +214,16 @@ def test_quantized_tensors_without_settings(tensors, tmp_path):
         Checkpoint(write_folder(tmp_path, {"a": tensors}))
 
 
+def test_a_stack_in_an_unknown_layout_is_not_taken_for_dense(tmp_path):
+    stack = {"gate_up_proj": torch.ones(2, 4, 4).to(torch.float8_e4m3fn), "gate_up_proj_scale_inv": torch.ones(2, 1, 1)}
+    with pytest.raises(CheckpointError, match=r"experts\.gate_up_proj is quantized, but is no part of a whole fp8"):
+        Checkpoint(write_folder(tmp_path, {"experts": stack}, {"quant_method": "fp8"}))
+
+
+def test_a_dense_parameter_may_be_named_like_an_activation_scale(tmp_path):
+    assert Checkpoint(write_folder(tmp_path, {"a": {"output_scale": torch.ones(1)}})).dense_names == ["a.output_scale"]
+
+
 def test_activation_quantization_gives_one_log_line(tmp_path, caplog):
     folder = copy_of("ct-mixed-w4-w8-fp8-h192", tmp_path)
     edit_config(folder, {"kv_cache_scheme": {"num_bits": 8}})

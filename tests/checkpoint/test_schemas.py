@@ -8,7 +8,7 @@ import torch
 
 import sailfin
 from sailfin import Checkpoint, CheckpointError, SailfinError
-from sailfin.checkpoint.schemas import base, schema_of
+from sailfin.checkpoint.schemas import patterns, schema_of
 from sailfin.checkpoint.schemas.base import renamed
 from tests.folders import K_PROJ, write_folder
 from tests.weights import random_weight
@@ -350,9 +350,14 @@ def test_scaled_activations_are_refused(tmp_path):
 
 
 def test_a_runaway_pattern_is_stopped(monkeypatch):
-    monkeypatch.setattr(base, "PATTERN_SECONDS", 0.01)
+    monkeypatch.setattr(patterns, "MAX_SECONDS", 0.01)
     with pytest.raises(CheckpointError, match="cannot be used"):
-        base.matches("(a|aa)+$", "a" * 80 + "b")
+        patterns.Patterns(["(a|aa)+$"]).first("a" * 80 + "b")
+
+
+def test_spelled_out_names_keep_their_turn():
+    rules = patterns.Patterns([r"a\.b$", "a.*c", r"^a\.c$", r"b\.c$", ".*b"])
+    assert [rules.first(name) for name in ("a.b", "a.c", "b.c", "a.bb", "x.c")] == [0, 1, 3, 4, None]
 
 
 def test_any_value_of_any_key_gives_weights_or_our_error(tmp_path):

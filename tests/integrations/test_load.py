@@ -111,6 +111,28 @@ def test_a_dense_expert_among_quantized_ones(tmp_path):
     assert_same_tensors(all_tensors(tmp_path / "saved"), all_tensors(folder))
 
 
+def test_unsupported_experts_are_named(tmp_path, caplog):
+    folder = write_dense_model(tmp_path, "llama4_text", intermediate_size_mlp=64, head_dim=32, **EXPERTS)
+    sailfin.load(folder, "cpu", quantize="int8")
+    assert "stay dense" in caplog.text
+    stack = "model.layers.0.feed_forward.experts"
+    parts = {f"{stack}.0.up_proj.{part}": t for part, t in random_weight(256, 128).to_tensors("gptq").items()}
+    edit_tensors(folder, parts | {f"{stack}.gate_up_proj": None})
+    edit_config(folder, quantization_config={"quant_method": "gptq", "bits": 4, "group_size": 128})
+    with pytest.raises(CheckpointError, match="not supported for Llama4TextExperts"):
+        sailfin.load(folder, "cpu")
+
+
+def test_a_dense_stack_is_quantized_expert_by_expert(tmp_path):
+    sizes = {"head_dim": 32, "num_local_experts": 2, "num_experts_per_tok": 2}
+    source = write_dense_model(tmp_path / "source", "gpt_oss", torch.float32, **sizes)
+    model = sailfin.load(source, "cpu", quantize="int8")
+    assert len(quantized_layers(model.model.layers[0].mlp)) == 4
+    assert relative_error(logits(model), logits(sailfin.load(source, "cpu"))) < 0.03
+    with pytest.raises(ConversionError, match=r"cannot save .*experts\.down_proj"):
+        model.save_pretrained(tmp_path / "saved")
+
+
 @pytest.mark.parametrize("stored", [("lm_head", "model.embed_tokens"), ("model.embed_tokens",), ("lm_head",)])
 def test_tied_head(stored, tmp_path):
     table = all_tensors(sample(GPTQ))["model.embed_tokens.weight"]

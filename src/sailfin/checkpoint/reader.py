@@ -53,6 +53,8 @@ class Checkpoint(Mapping[str, QuantizedWeight]):
         for module in self._parts:
             if outputs := described_shape(self.config, module)[0]:
                 self.schema.expect_outputs(module, outputs)
+        if (self.folder / "adapter_config.json").exists():
+            logger.warning("%s also holds a PEFT adapter, which is not applied", self.folder)
         if unapplied := " and ".join(self.schema.unapplied):
             logger.warning("the checkpoint's %s quantization is not applied: Sailfin quantizes only weights", unapplied)
 
@@ -137,17 +139,22 @@ class Checkpoint(Mapping[str, QuantizedWeight]):
             last = name.rpartition(".")[2]
             if module in self._parts and (part in schema.marks or part in schema.others):
                 self._parts[module][part] = name
-            elif _ACTIVATION_PART.fullmatch(last):
+            elif schema.may_quantize_activations and _ACTIVATION_PART.fullmatch(last):
                 self.activation_names.append(name)
             elif module in self._parts:
                 raise CheckpointError(f"{module}: the tensor `{part}` is no part of a {schema.name} layer")
-            elif _QUANTIZED_PART.fullmatch(last) or (
-                last == "weight" and self.tensors.stored[name].dtype not in _DENSE_DTYPES
-            ):
-                kind = f"a whole {schema.name} layer" if schema.settings else "any quantization config"
-                raise CheckpointError(f"{name} is quantized, but {self.folder} lacks {kind} for it")
+            elif _is_quantized(last, self.tensors.stored[name].dtype):
+                if not schema.settings:
+                    raise CheckpointError(f"{name} is quantized, but {self.folder} lacks any quantization config")
+                raise CheckpointError(f"{name} is quantized, but is no part of a whole {schema.name} layer")
             else:
                 self.dense_names.append(name)
+
+
+def _is_quantized(part: str, dtype: str) -> bool:
+    """Such a tensor would be cast and used as if it were a dense weight. Masks and positions are integers too."""
+    holds_codes = dtype not in _DENSE_DTYPES and (dtype.startswith("F") or part.endswith(("weight", "_proj")))
+    return holds_codes or _QUANTIZED_PART.fullmatch(part) is not None
 
 
 def _natural_order(name: str) -> list[tuple[int, str]]:

@@ -44,13 +44,15 @@ class TensorStore(Mapping[str, torch.Tensor]):
         files, index = _weight_files(folder, stems)
         for file in files:
             self._add(file, index)
+        # Mapping a file again parses its header again, which must stay a small part of the work.
+        self._remap_bytes = max(_REMAP_BYTES, 8192 * len(self.stored) // len(files))
         for name, file in index.items():
             if name not in self.stored:
                 raise CheckpointError(f"{file} lacks {name}, which the index places there")
 
     def __getitem__(self, name: str) -> torch.Tensor:
         stored = self.stored[name]
-        if self._mapped_bytes > _REMAP_BYTES:
+        if self._mapped_bytes > self._remap_bytes:
             self._handles, self._mapped_bytes = {}, 0
         self._mapped_bytes += stored.nbytes
         handle = self._handles.get(stored.file) or self._handles.setdefault(stored.file, _open(stored.file))

@@ -1,11 +1,9 @@
 """What every family of checkpoints says: which tensors form a layer, and how the config describes them."""
 
-import functools
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar, TypeVar
 
-import regex
 import torch
 
 from ...errors import CheckpointError, ConversionError
@@ -16,7 +14,6 @@ Tensors = dict[str, torch.Tensor]
 Settings = dict[str, Any]
 T = TypeVar("T")
 
-PATTERN_SECONDS = 1
 _REQUIRED: Any = object()
 _KINDS = {int: "a whole number", bool: "true or false", str: "text", dict: "an object", list: "a list"}
 
@@ -28,6 +25,7 @@ class Schema:
     marks: ClassVar[frozenset[str]] = frozenset()  # a module that has one of these tensors is quantized
     others: ClassVar[frozenset[str]] = frozenset({"bias"})  # its remaining tensors
     separator = "."
+    may_quantize_activations = False
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
@@ -119,17 +117,6 @@ def refuse_if_set(settings: Mapping[str, Any], *keys: str) -> None:
     for key in keys:
         if settings.get(key):
             raise CheckpointError(f"`{key}` changes what the layers compute, and is not supported")
-
-
-def matches(pattern: str, module: str) -> bool:
-    """Whether a config's regular expression matches from the start of a name."""
-    try:
-        return _compiled(pattern).match(module, timeout=PATTERN_SECONDS) is not None
-    except (regex.error, RecursionError, TimeoutError) as error:
-        raise CheckpointError(f"the config's pattern {pattern!r:.80} cannot be used: {error}") from error
-
-
-_compiled = functools.lru_cache(maxsize=1 << 16)(regex.compile)
 
 
 def grouped(layers: Mapping[str, Settings]) -> list[tuple[Settings, list[str]]]:

@@ -18,11 +18,11 @@ from .base import (
     choice,
     grouped,
     is_embedding,
-    matches,
     refuse_if_set,
     setting,
     widest_bits,
 )
+from .patterns import Patterns
 
 NAME = "compressed-tensors"
 _BYTE_SCALES = {torch.float8_e8m0fnu: "torch.uint8", torch.float8_e4m3fn: "torch.float8_e4m3fn"}
@@ -32,6 +32,7 @@ class CompressedTensors(Schema):
     name = NAME
     marks = frozenset({"weight_packed", "weight_scale", "weight_zero_point", "weight_g_idx", "weight_global_scale"})
     others = frozenset({"weight", "weight_shape", "bias"})
+    may_quantize_activations = True
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
@@ -49,7 +50,8 @@ class CompressedTensors(Schema):
                 format = choice(group if group.get("format") else settings, FORMATS, "format")
                 for target in setting(group, list, "targets"):
                     self._by_target.setdefault(str(target), weights | {"format": format})
-        self._patterns = [target for target in self._by_target if target.startswith("re:")]
+        self._pattern_targets = [target for target in self._by_target if target.startswith("re:")]
+        self._patterns = Patterns(target[3:] for target in self._pattern_targets)
 
     @property
     def unapplied(self) -> list[str]:
@@ -79,10 +81,10 @@ class CompressedTensors(Schema):
 
     def _weights_of(self, module: str) -> Settings:
         """A name goes before a pattern, and a pattern before a class. `ignore` cannot undo what is stored."""
-        patterns = (pattern for pattern in self._patterns if matches(pattern[3:], module))
-        target = module if module in self._by_target else next(patterns, None)
-        kind = "Embedding" if is_embedding(module) else "Linear"
-        if weights := self._by_target.get(target or kind):
+        target = "Embedding" if is_embedding(module) else "Linear"
+        if (index := self._patterns.first(module)) is not None:
+            target = self._pattern_targets[index]
+        if weights := self._by_target.get(module) or self._by_target.get(target):
             return weights
         # Names in the config may be those of the loaded model, which can differ from the stored ones.
         tail = module[module.find(".layers.") :] if ".layers." in module else module

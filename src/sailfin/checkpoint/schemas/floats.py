@@ -20,6 +20,7 @@ _GROUP_SIZES = {"nvfp4": 16, "mxfp8": 32}
 class Fp8(Schema):
     marks = frozenset({"weight_scale", "weight_scale_inv"})
     others = frozenset({"weight", "bias"})
+    may_quantize_activations = True
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
@@ -51,6 +52,7 @@ class ModelOpt(Schema):
     name = "modelopt"
     marks = frozenset({"weight_scale", "weight_scale_2"})
     others = frozenset({"weight", "bias"})
+    may_quantize_activations = True
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings | setting(settings, dict, "quantization", default={}))

@@ -18,11 +18,11 @@ from .base import (
     choice,
     grouped,
     is_head,
-    matches,
     refuse_if_set,
     setting,
     widest_bits,
 )
+from .patterns import Patterns
 
 # GPTQModel loads version 1 zero points only if `meta` names a release that borrows across fields, as Sailfin does.
 _PRODUCERS = ["sailfin", "gptqmodel:0.9.0"]
@@ -45,23 +45,20 @@ class Overridable(Schema):
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
         rules = setting(settings, dict, "dynamic", default={})
-        self._excluded = [rule[2:] for rule in rules if rule.startswith("-:")]
-        self._overrides = {
-            rule.removeprefix("+:"): setting(rules, dict, rule, default={})
-            for rule in rules
-            if not rule.startswith("-:")
-        }
+        self._excluded = Patterns(rule[2:] for rule in rules if rule.startswith("-:"))
+        overrides = [rule for rule in rules if not rule.startswith("-:")]
+        self._overridden = Patterns(rule.removeprefix("+:") for rule in overrides)
+        self._overrides = [setting(rules, dict, rule, default={}) for rule in overrides]
 
     @property
     def file_stems(self) -> list[str]:
         return [setting(self.settings, str, "model_file_base_name", default="").rpartition("/")[2] or "model", "model"]
 
     def settings_of(self, module: str) -> Settings:
-        if any(matches(pattern, module) for pattern in self._excluded):
+        if self._excluded.first(module) is not None or (index := self._overridden.first(module)) is None:
             return self.settings
-        override = next((values for pattern, values in self._overrides.items() if matches(pattern, module)), {})
-        refuse_if_set(override, "adapter")
-        return self.settings | override
+        refuse_if_set(self._overrides[index], "adapter")
+        return self.settings | self._overrides[index]
 
     def settings_to_save(self) -> Settings:
         """Old spellings give way to those that transformers reads."""

@@ -1,5 +1,6 @@
 """Which module of a model each stored matrix becomes."""
 
+import logging
 import math
 import re
 from collections import defaultdict
@@ -20,6 +21,7 @@ from ...errors import CheckpointError
 from .architecture import blaming, model_class, read_config
 from .layers import LoopedExperts
 
+logger = logging.getLogger(__name__)
 _ROUTERS = ("gate", "router", "shared_expert_gate")
 _STACKING = {"MergeModulelist", "Concatenate"}
 
@@ -79,6 +81,10 @@ class Placement:
                 del self.dense[name]
         if quantizing:
             self._place_tied_head()
+            if left := [key for key in self.dense if ".experts." in key and len(checkpoint.dense_shape(key)) == 3]:
+                logger.warning(
+                    "%s and %d more stay dense: their kind of experts is not supported", left[0], len(left) - 1
+                )
 
     def _rename(self, key: str) -> tuple[str, WeightConverter | None, int]:
         """The parameter that a stored tensor fills, the rule that reshapes it, and which of its sources it is."""
@@ -178,10 +184,14 @@ class Placement:
             name
             for name in self._parameters
             if name not in filled
-            and name.endswith(".weight")
+            and (name.endswith(".weight") or self._parameters[name].ndim == 3)
             and not any(name.startswith(scope + ".") for scope in reshaped)
             and not re.search(optional, name)
         ]
+        for stack in (name.rpartition(".")[0] for name in missing if self._parameters[name].ndim == 3):
+            if any(target.startswith(f"{stack}.0.") for target in filled):
+                kind = type(self._model.get_submodule(stack)).__name__
+                raise CheckpointError(f"{stack} is stored expert by expert, which is not supported for {kind}")
         if missing:
             raise missing_weights(self._checkpoint, missing)
 
