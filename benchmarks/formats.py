@@ -1,6 +1,7 @@
 """Conversions, quantizing and dequantizing: `python -m benchmarks.formats [--device cpu|cuda] [--marlin LIBRARY]`.
 
-Each figure is the median of interleaved rounds, after a first call that compiles. A GPU's time includes launching.
+Each figure is the median of interleaved rounds, after a first call that compiles. A GPU's time includes launching;
+the CPU runs one thread, and its time is the process's.
 """
 
 import argparse
@@ -72,15 +73,16 @@ def gpu_cases(n: int = 28672, k: int = 4096) -> Cases:
 def measure(cases: Cases, device: str, rounds: int = 7) -> dict[str, float]:
     """Seconds for a call of each case."""
     wait, calls = (torch.cuda.synchronize, 20) if device == "cuda" else (lambda: None, 1)
+    clock = time.perf_counter if device == "cuda" else time.process_time
     samples: dict[str, list[float]] = {name: [] for name in cases}
     for _ in range(rounds + 1):
         for name, case in cases.items():
             wait()
-            start = time.perf_counter()
+            start = clock()
             for _ in range(calls):
                 case()
             wait()
-            samples[name].append((time.perf_counter() - start) / calls)
+            samples[name].append((clock() - start) / calls)
     return {name: statistics.median(times[1:]) for name, times in samples.items()}
 
 
@@ -95,7 +97,8 @@ def main(arguments: list[str] | None = None) -> None:
     if options.device == "cuda":
         print(f"28672x4096 on {torch.cuda.get_device_name()}")
     else:
-        print(f"14336x4096 on the CPU, threads: {torch.get_num_threads()}")
+        torch.set_num_threads(1)
+        print("14336x4096 on one CPU thread")
     for name, seconds in measure(gpu_cases() if options.device == "cuda" else cpu_cases(), options.device).items():
         print(f"{name:42}{seconds * 1e3:10.3f} ms")
 

@@ -74,7 +74,7 @@ def test_gpu_kernels_equal_the_cpu():
         (marlin.CODES[4], random_words(256, 576).T),
         (marlin.CODES[8].inverse, random_words(3, 24, 2304)),
         (marlin.FROM_AWQ[4], random_words(1040, 136)),
-        (awq.GEMM_CODES[4], random_words(1032, 132)[:, 1:-1]),
+        (awq.GEMM_CODES[4], random_words(1032, 132)[:, 2:-2]),
         (ft._layout(4, 80), random_words(512, 264)),
     ]:
         on_gpu = torch.empty_strided(words.shape, words.stride(), dtype=torch.int32, device="cuda").copy_(words)

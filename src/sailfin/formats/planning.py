@@ -151,9 +151,9 @@ class Plan:
             return
         if self.order is not None and not act_order:
             self.refuse("it has no act-order, and this weight's groups are scattered over the inputs")
-        wanted = either(["one per output" if size == -1 else size for size in dict.fromkeys(candidates)])
+        wanted = either(["all inputs" if size == -1 else size for size in dict.fromkeys(candidates)])
         own = "unequal sizes" if len(set(self.group_sizes[:-1])) > 1 else max(self.group_sizes)
-        self.refuse(f"groups of {own} do not make its groups ({wanted})")
+        self.refuse(f"its group size must be {wanted}, and this weight has groups of {own}")
 
     def reblock(self, rows: int = 1) -> None:
         """One row of scales for every `rows` outputs."""
