@@ -20,7 +20,7 @@ import torch
 
 from ... import bits
 from ...scalars import Scalar
-from .targets import Target
+from .targets import AVX2_BYTES, TARGETS, Target
 from .vectors import F32, I8, I16, Address, Value
 
 PANEL = 32
@@ -69,6 +69,11 @@ class Coding:
         """The fewest codes that fill whole slots."""
         return self.slot_bits // math.gcd(self.scalar.bits, self.slot_bits)
 
+    def for_single_rows(self) -> "Coding":
+        """The fastest reader of the same layout: where no code crosses a byte, slots of any size find them all."""
+        narrow = self.target == TARGETS["avx2"] and self.scalar.bits in (1, 2, 4)
+        return Coding(AVX2_BYTES, self.scalar) if narrow else self
+
     def input_order(self, inputs: int) -> list[int]:
         """The input in each slot of each result of `decode`."""
         return torch.arange(inputs, device="cpu").view(-1, self.slots, self.period).mT.flatten().tolist()
@@ -112,6 +117,10 @@ class Coding:
             # The empty high byte of a 16-bit slot is looked up too.
             return self._table[0] * (0x101 if self.slot_bits == 16 else 1)
         return -128 if self.scalar.bits == 8 and self.target.signed_bytes else 0
+
+    @property
+    def largest_decoded(self) -> int:
+        return int(self.scalar.largest / self.unit) + self.offset
 
     def decode(self, words: Address, index: int) -> Value:
         """Code `index` of every slot, for one vector of outputs whose first row is at `words`."""

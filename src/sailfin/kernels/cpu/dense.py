@@ -13,7 +13,7 @@ from .driver import PLAN, SEGMENT, SEGMENT_BYTES, SUMS_BYTES, panel_streams
 from .jit import at, call
 from .tiles import Variant
 
-LEAST_ROWS = 96  # where the faster products have paid for writing the weights out and reading them again
+LEAST_ROWS = 128  # where the faster products have paid for writing the weights out and reading them again
 SLAB_BYTES = 8 << 20  # stays in cache, and the allocator reuses it without page faults
 LEAST_SLAB_OUTPUTS = 256
 

@@ -33,7 +33,7 @@ SUMS_BYTES = 4 * PANEL
 TILE_SUMS_BYTES = TILE_ROWS * SUMS_BYTES
 
 SMALLEST_STEP = 2.0**SMALLEST_STEP_EXPONENT
-CHUNK_BYTES = 8 << 20  # of prepared rows at a time; about half of it is touched
+CHUNK_BYTES = 4 << 20  # of prepared rows at a time; about half of it is touched
 TASKS_PER_THREAD = 4
 LEAST_PARALLEL_INPUTS = 1 << 15
 

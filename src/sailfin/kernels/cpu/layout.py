@@ -1,7 +1,7 @@
 """A weight as the CPU kernels read it: one buffer of sections, each a stream that runs panel after panel."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -20,6 +20,9 @@ MOST_COLUMNS = 1 << 23  # the kernels' offsets and sums of exponents have 32 bit
 _DTYPE_INDEX = {dtype: index for index, dtype in enumerate(rows.DTYPES)}
 _TABLES = ("scales", "zeros")
 
+# The driver, the address of a layout's plan, and the arrays that must outlive its use.
+Program = tuple[Callable[..., int], int, list[np.ndarray]]
+
 
 @dataclass(frozen=True)
 class Part:
@@ -35,8 +38,8 @@ class Part:
         tables = {name: PANEL * groups * dtype.itemsize for name in _TABLES if (dtype := getattr(self.variant, name))}
         return tables | {"codes": self.variant.coding.panel_bytes(self.inputs)}
 
-    def spans(self, first_column: int) -> np.ndarray:
-        block, found = self.variant.block, []
+    def spans(self, first_column: int, block: int) -> np.ndarray:
+        found = []
         for group, start in enumerate(range(0, self.inputs, self.group_size)):
             end = min(start + self.group_size, self.inputs)
             for column in range(start - start % block, end, LONGEST_SPAN):
@@ -81,27 +84,26 @@ class Layout:
         return sections
 
     def multiply(self, buffer: torch.Tensor, x: torch.Tensor, out: torch.Tensor, rows: int) -> None:
-        run, plan, _ = self._program
+        run, plan, _ = self._row_program if rows < TILE_ROWS else self._tile_program
         if rows >= dense.LEAST_ROWS and (dtype := dense.faster_dtype(self._variants, x.dtype)):
-            self._multiply_densely(buffer, x.reshape(rows, -1).to(dtype), out.view(rows, -1))
+            self._multiply_densely(plan, buffer, x.reshape(rows, -1).to(dtype), out.view(rows, -1))
             return
         x, dtype_index = x.contiguous(), _DTYPE_INDEX[x.dtype]
         if not run(plan, buffer.data_ptr(), x.data_ptr(), out.data_ptr(), rows, dtype_index, get_num_threads()):
             raise MemoryError("no memory for the CPU kernel's copy of x")
 
-    def _multiply_densely(self, buffer: torch.Tensor, x: torch.Tensor, out: torch.Tensor) -> None:
+    def _multiply_densely(self, plan: int, buffer: torch.Tensor, x: torch.Tensor, out: torch.Tensor) -> None:
         if self.gathers:
             places = self._vector(buffer, "gather", torch.int32)
         else:
             places = torch.arange(self.columns, dtype=torch.int32, device="cpu")
             places[self.inputs :] = -1
         bias = self._vector(buffer, "bias") if self.has_bias else None
-        _, plan, _arrays = self._program
         dense.multiply(plan, self._variants, buffer, places, bias, x, out)
 
     def unpack(self, buffer: torch.Tensor) -> Segmented:
         def table(name: str, dtype: torch.dtype | None) -> torch.Tensor | None:
-            return dtype and from_panels(self._table(buffer, name, dtype), self.outputs).float()
+            return None if dtype is None else from_panels(self._table(buffer, name, dtype), self.outputs).float()
 
         segments = []
         for index, part in enumerate(self.parts):
@@ -117,7 +119,7 @@ class Layout:
         return Segmented(self.inputs, tuple(segments), gather, factors, bias)
 
     def fill(self, weight: Segmented) -> torch.Tensor:
-        buffer = torch.zeros(self.sections["factors"].stop, dtype=torch.uint8, device="cpu")
+        buffer = _zeroed_bytes(self.sections["factors"].stop)
         for index, (part, segment) in enumerate(zip(self.parts, weight.segments, strict=True)):
             part.variant.coding.pack(segment.codes, buffer[self.sections[f"codes{index}"]])
             for name in _TABLES:
@@ -135,19 +137,28 @@ class Layout:
         return self._vector(buffer, name, dtype).view(self.panels, -1, PANEL)
 
     @cached_property
-    def _program(self) -> tuple[Callable[..., int], int, list[np.ndarray]]:
-        """The driver, the address of this layout's plan, and the arrays that must outlive its use."""
+    def _row_program(self) -> Program:
+        return self._program(
+            [replace(variant, coding=variant.coding.for_single_rows()) for variant in self._variants], 1
+        )
+
+    @cached_property
+    def _tile_program(self) -> Program:
+        return self._program(self._variants, TILE_ROWS)
+
+    def _program(self, variants: list[Variant], height: int) -> Program:
+        """Compiles the kernels for tiles up to this height, or loads them from disk, and describes this layout."""
         starts = {name: section.start for name, section in self.sections.items()}
         segments, arrays = np.zeros(len(self.parts), driver.SEGMENT), []
         column, row_bytes = 0, driver.ROW_HEADER_BYTES
-        for index, (part, segment) in enumerate(zip(self.parts, segments, strict=True)):
-            variant, spans = part.variant, part.spans(column)
+        for index, (part, variant, segment) in enumerate(zip(self.parts, variants, segments, strict=True)):
+            spans = part.spans(column, variant.block)
             span_bytes = HEADER_BYTES + int(spans["blocks"].max()) * variant.block_bytes
             segment["spans"], segment["span_count"], segment["span_bytes"] = spans.ctypes.data, len(spans), span_bytes
             segment["prepared"] = row_bytes
             segment["prepare"] = jit.native(Variant.prepare, variant).address
             segment["multiply_row"] = jit.native(Variant.multiply, variant, 1).address
-            segment["multiply_tile"] = jit.native(Variant.multiply, variant, TILE_ROWS).address
+            segment["multiply_tile"] = jit.native(Variant.multiply, variant, height).address
             for name, size in part.panel_bytes().items():
                 segment[name], segment[f"{name}_stride"] = starts[f"{name}{index}"], size
             arrays.append(spans)
@@ -172,6 +183,12 @@ class Layout:
         }
         plan = np.array([tuple(fields[name] for name in driver.PLAN.names or ())], driver.PLAN)
         return jit.entry(driver.run), plan.ctypes.data, [plan, segments, *arrays]
+
+
+def _zeroed_bytes(size: int) -> torch.Tensor:
+    """From NumPy, which unlike torch asks for huge pages: they fill faster, and stream about 5% faster."""
+    room = np.zeros(size + CACHE_LINE, np.uint8)
+    return torch.from_numpy(room[-room.ctypes.data % CACHE_LINE :][:size])
 
 
 def _narrowest(table: torch.Tensor | None, *dtypes: torch.dtype) -> torch.dtype | None:

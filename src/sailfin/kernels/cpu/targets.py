@@ -4,10 +4,11 @@ import functools
 import logging
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numba
 from numba.core import codegen
+from numpy._core._multiarray_umath import __cpu_features__
 
 from ...errors import KernelError
 from .vectors import F16, F32, I8, I16, I32, Address, Value
@@ -30,6 +31,7 @@ class Target:
     register_class: str = ""  # as inline assembly names it
     signed_bytes: bool = False  # how `dot` reads the weights; x is always signed
     converts_halves: bool = True
+    short_sums: bool = False  # `dot` adds into pairs of 16-bit sums
 
     def __repr__(self) -> str:
         return self.name
@@ -47,15 +49,18 @@ class Target:
         return total.pinned(self.register_class) if self.register_class else total
 
     def _integer_dot(self, total: Value, weights: Value, x: Value) -> Value:
+        code, slot = total.code, I8 if self.slot_bits == 8 else I16
         if not self.dot_intrinsic:
             # In this form LLVM finds a target's own instruction for it, if there is one.
             products = weights.view(I16).to(I32) * x.view(I16).to(I32)
             return total + (products.pick(range(0, products.lanes, 2)) + products.pick(range(1, products.lanes, 2)))
-        if self.slot_bits == 16:
-            return total + total.code.call(self.dot_intrinsic, total.type, weights.view(I16), x.view(I16))
+        if slot == I16 or self.short_sums:
+            return total + code.call(self.dot_intrinsic, total.type, weights.view(slot), x.view(slot))
+        if self.signed_bytes:
+            code.require(self.features)  # Numba does not know of Arm's dot products on every CPU that has them
+            return code.call(self.dot_intrinsic, total.type, total, weights.view(I8), x.view(I8))
         # Older LLVMs declare x86's intrinsic on words, and newer ones upgrade that form.
-        element = I8 if self.signed_bytes else I32
-        return total.code.call(self.dot_intrinsic, total.type, total, weights.view(element), x.view(element))
+        return code.call(self.dot_intrinsic, total.type, total, weights.view(I32), x.view(I32))
 
     def slots(self, words: Value, signed: bool) -> list[Value]:
         """Each slot of every word, widened to its lane."""
@@ -112,11 +117,19 @@ TARGETS = {
     )
 }
 
+# Bytes decode in fewer instructions but need twice the registers, so on AVX2 they pay for single rows of narrow codes.
+AVX2_BYTES = replace(
+    TARGETS["avx2"], name="avx2_bytes", slot_bits=8, dot_intrinsic="x86.avx2.pmadd.ub.sw", short_sums=True
+)
+
 
 @functools.cache
 def cpu_features() -> frozenset[str]:
     """What Numba compiles for, which `NUMBA_CPU_FEATURES` can make less than the host has."""
-    listed = codegen.get_host_cpu_features() if numba.config.CPU_FEATURES is None else numba.config.CPU_FEATURES
+    listed = numba.config.CPU_FEATURES
+    if listed is None:
+        # LLVM's list leaves out Arm's dot products.
+        listed = codegen.get_host_cpu_features() + ",+dotprod" * __cpu_features__.get("ASIMDDP", False)
     return frozenset(feature[1:] for feature in listed.split(",") if feature.startswith("+"))
 
 

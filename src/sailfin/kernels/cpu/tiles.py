@@ -10,21 +10,27 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from ... import bits
 from . import rows
 from .codes import PANEL, Coding
+from .targets import TARGETS
 from .vectors import F32, I8, I16, I32, I64, Address, Code, Value, Variable
 
 TILE_ROWS = 4
 LONGEST_SPAN = 128
 SPAN = np.dtype([(name, np.int32) for name in ("column", "codes", "group", "blocks")])
 
-# A span of a prepared row: its step, where its integer sums start, minus its sum as a float, and then its blocks.
-STEP, START, NEGATED_SUM, HEADER_BYTES = 0, 4, 8, 16
+# A span of a prepared row has a header and then its blocks. Integer sums begin at START, which cancels the coding's
+# offset even if they wrap around on the way. CORRECTION is what the default zero point adds, or each unit of a
+# stored zero point.
+STEP, START, CORRECTION, HEADER_BYTES = 0, 4, 8, 16
 
 CACHE_LINE = 64
 FRACTION_BITS = 14  # under the leading bit of a span's largest value
 SMALLEST_STEP_EXPONENT = -80  # keeps denormals, which are slow and may be flushed, out of the sums
 ROUNDING = 1.5 * 2**23  # adding this leaves the nearest integer in a float's low bits
+
+Cell = tuple[int, int, int]  # one vector of sums: its row, its first output and its plane of x
 
 
 def _span_field(spans: Value, index: Value, name: str) -> Value:
@@ -110,13 +116,9 @@ class Variant:
 
         row_sum = total.value.reduce("add")
         (header + STEP).store(step * self.coding.unit)
-        (header + START).store(row_sum * -self._constant_zero)
-        (header + NEGATED_SUM).store((row_sum * -1).to(F32))
-
-    @property
-    def _constant_zero(self) -> int:
-        """Costs nothing, since the sums start from it. They may wrap around on the way, and still end right."""
-        return self.coding.offset + (0 if self.zeros else self.coding.scalar.default_zero)
+        (header + START).store(row_sum * -self.coding.offset)
+        negated_sum = (row_sum * -1).to(F32)
+        (header + CORRECTION).store(negated_sum if self.zeros else negated_sum * step * self.coding.scalar.default_zero)
 
     def multiply(
         self,
@@ -135,7 +137,7 @@ class Variant:
         """Adds `height` prepared rows times these spans of one panel to float32 `sums` [height, PANEL]."""
         lanes = self.coding.target.lanes
         width = min(PANEL, lanes * (4 if height == 1 else 2))  # as many outputs as have room in registers
-        cells = list(itertools.product(range(height), range(0, width, lanes)))
+        outputs = range(0, width, lanes)
         with code.loop(count) as index:
             headers = [prepared.address() + index * span_bytes + row_bytes * row for row in range(height)]
             words = codes.address() + _span_field(spans, index, "codes")
@@ -148,15 +150,17 @@ class Variant:
                 first = part * width
                 products = self._span_products(code, headers, words + first * self.coding.word_bytes, blocks, width)
                 entry = group.to(I64) * PANEL + first
-                scale = {n: self._table(scales, self.scales, entry + n) for n in range(0, width, lanes)}
-                zero = {n: self._table(zeros, self.zeros, entry + n) for n in range(0, width, lanes)}
-                for row, n in cells:
-                    product, place = products[row, n], sums.address() + (first + (row * PANEL + n)) * 4
-                    if self.zeros:
-                        product = zero[n].times_plus((headers[row] + NEGATED_SUM).load(F32), product)
-                    if not self.coding.uses_floats:
-                        product *= (headers[row] + STEP).load(F32)
-                    place.store(product.times_plus(scale[n], place.load(F32, lanes)))
+                scale = {n: self._table(scales, self.scales, entry + n) for n in outputs}
+                zero = {n: self._table(zeros, self.zeros, entry + n) for n in outputs}
+                for row, header in enumerate(headers):
+                    step, correction = (header + STEP).load(F32), (header + CORRECTION).load(F32)
+                    for n in outputs:
+                        product, place = products[row, n], sums.address() + (first + (row * PANEL + n)) * 4
+                        if self.zeros:
+                            product = zero[n].times_plus(correction, product) * step
+                        elif not self.coding.uses_floats:
+                            product = product.times_plus(step, correction)
+                        place.store(product.times_plus(scale[n], place.load(F32, lanes)))
 
     def _span_products(
         self, code: Code, headers: list[Address], words: Address, blocks: Value | int, width: int
@@ -166,25 +170,19 @@ class Variant:
         outputs, element = range(0, width, lanes), F32 if coding.uses_floats else I32
         totals = {}
         for row, n, plane in itertools.product(range(len(headers)), outputs, range(self.planes)):
-            starts = self._constant_zero and plane == 0
+            starts = coding.offset and plane == 0
             start = (headers[row] + START).load(I32) if starts else code.constant(element, [0])
             totals[row, n, plane] = Variable(start.spread(lanes))
 
-        steps, row_bytes = self.block // coding.slots, PANEL * coding.word_bytes
-        lines = range(0, coding.panel_bytes(self.block), CACHE_LINE)
-        lines = [line for line in lines if line % row_bytes < width * coding.word_bytes]
         with code.loop(blocks) as block:
-            block_words = words + block * coding.panel_bytes(self.block)
-            for index in range(steps):
-                # Spread out, since a burst of prefetches overflows the cache's queue of misses.
-                for line in lines[len(lines) * index // steps : len(lines) * (index + 1) // steps]:
-                    (block_words + (self._lookahead + line)).prefetch()
-                weights = {n: coding.decode(block_words + n * coding.word_bytes, index) for n in outputs}
-                for (row, header), plane in itertools.product(enumerate(headers), range(self.planes)):
-                    x = target.broadcast(header + block * self.block_bytes + (HEADER_BYTES + plane * self.block), index)
-                    for n in outputs:
-                        total = totals[row, n, plane]
-                        total.value = target.dot(total.value, weights[n], x)
+            x = [header + HEADER_BYTES + block * self.block_bytes for header in headers]
+            block_words, steps = words + block * coding.panel_bytes(self.block), range(self.block // coding.slots)
+            if target.short_sums:
+                self._add_through_short_sums(totals, x, block_words, steps)
+            else:
+                sums = self._add_products({cell: total.value for cell, total in totals.items()}, x, block_words, steps)
+                for cell, total in totals.items():
+                    total.value = sums[cell]
 
         products = {}
         for row, n in itertools.product(range(len(headers)), outputs):
@@ -193,6 +191,37 @@ class Variant:
                 product += totals[row, n, 1].value << 8
             products[row, n] = product if coding.uses_floats else product.to(F32)
         return products
+
+    def _add_products(
+        self, sums: dict[Cell, Value], x: list[Address], words: Address, steps: range
+    ) -> dict[Cell, Value]:
+        """Each step decodes one code from every slot, and multiplies it into every row."""
+        coding, outputs = self.coding, sorted({n for _, n, _ in sums})
+        width, row_bytes = len(outputs) * coding.target.lanes, PANEL * coding.word_bytes
+        for step in steps:
+            # Spread over the steps, since a burst of prefetches overflows the cache's queue of misses.
+            start, end = (coding.panel_bytes(coding.slots * index) for index in (step, step + 1))
+            for line in range(bits.round_up(start, CACHE_LINE), end, CACHE_LINE):
+                if line % row_bytes < width * coding.word_bytes:
+                    (words + (self._lookahead + line)).prefetch()
+            weights = {n: coding.decode(words + n * coding.word_bytes, step) for n in outputs}
+            for row, plane in itertools.product(range(len(x)), range(self.planes)):
+                inputs = coding.target.broadcast(x[row] + plane * self.block, step)
+                for n in outputs:
+                    sums[row, n, plane] = coding.target.dot(sums[row, n, plane], weights[n], inputs)
+        return sums
+
+    def _add_through_short_sums(
+        self, totals: dict[Cell, Variable], x: list[Address], words: Address, steps: range
+    ) -> None:
+        """Takes as many steps as cannot overflow 16 bits, and then weighs both planes into the 32-bit totals."""
+        safe_steps = ((1 << 15) - 1) // (2 * 128 * self.coding.largest_decoded)
+        for first in steps[::safe_steps]:
+            empty = {cell: total.value.view(I16).like(0) for cell, total in totals.items()}
+            shorts = self._add_products(empty, x, words, steps[first : first + safe_steps])
+            for (row, n, plane), short in shorts.items():
+                total = totals[row, n, 0]
+                total.value = TARGETS["avx2"].dot(total.value, short, short.like(256**plane))
 
     def expand(
         self,

@@ -154,6 +154,11 @@ class Code:
             ir.Function(module, ir.FunctionType(result, [raw.type for raw in raws]), name)
         return Value(self, self.builder.call(module.globals[name], raws))
 
+    def require(self, features: Iterable[str]) -> None:
+        """Compiles the function with these CPU features on. llvmlite's own `add` takes no attribute with a value."""
+        listed = ",".join(f"+{feature}" for feature in features)
+        set.add(self.builder.function.attributes, f'"target-features"="{listed}"')
+
     @contextmanager
     def loop(self, count: Value | int) -> Iterator[Value]:
         """Runs at least once, and is never unrolled: the emitters unroll what pays."""
