@@ -157,7 +157,7 @@ def compare_paths(shape: tuple[int, int], tokens: list[int], rounds: int) -> Non
 
 def time_a_call(rounds: int) -> None:
     layer, x, out = sailfin.Linear(weight_of("int4", 64, 64)), torch.randn(1, 1, 64), torch.empty(64)
-    run, plan, _ = layer._layout._program  # type: ignore[attr-defined]
+    run, plan, _ = layer._layout._row_program  # type: ignore[attr-defined]
     calls = {
         "kernel alone": functools.partial(run, plan, layer.packed.data_ptr(), x.data_ptr(), out.data_ptr(), 1, 0, 1),
         "sailfin.Linear": functools.partial(layer, x),
@@ -186,7 +186,7 @@ def main(arguments: list[str] | None = None) -> None:
             compare_types(["int3", "int4", "int8", "mxfp4", "fp8"] if quick else SCHEMES, SHAPES[0], rounds)
         if "paths" in options.only:
             compare_paths(
-                (2048, 4096) if quick else SHAPES[0], [16, 48, 96, 256] + [1024] * (not quick), min(rounds, 3)
+                (2048, 4096) if quick else SHAPES[0], [32, 64, 128, 256] + [1024] * (not quick), min(rounds, 3)
             )
         if "call" in options.only:
             time_a_call(rounds)

@@ -84,10 +84,13 @@ def test_every_code_decodes_exactly(isa, name):
 
 
 def test_extreme_codes_and_inputs_do_not_overflow_the_sums(isa):
-    for code in (0, 255):
-        weight = QuantizedWeight((make_run("int8", torch.full((3, 1024), code), -1),), torch.ones(3, 1).half())
-        x = torch.tensor([1.96, 1.98, 1.9999999, -1.96, -1.9999999])[:, None].expand(5, 1024)
-        assert_matches(Linear(weight)(x), weight, x)
+    x = torch.tensor([1.96, 1.98, 1.9999999, -1.968, -1.9999999, 1 + 2**-7, 1 + 127 * 2**-14])[:, None].expand(7, 1024)
+    for name, group, codes in (("int8", -1, (0, 255)), ("int4", 32, (0, 15)), ("e2m1", 32, (7, 15))):
+        run = make_run(name, torch.tensor(codes)[:, None].expand(2, 1024), group)
+        weight = QuantizedWeight((run,), torch.ones(2, len(run.group_sizes)).half())
+        layer = Linear(weight)
+        assert_matches(layer(x), weight, x)
+        assert_matches(torch.stack([layer(row) for row in x]), weight, x)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -138,7 +141,7 @@ def test_every_16_bit_value_goes_in_and_rounds_on_the_way_out(isa, dtype):
     weight = QuantizedWeight((make_run("int4", codes, 32),), torch.tensor([[1.0] * 2, [0.5] * 2, [2**-4] * 2]).half())
     x = torch.zeros(1 << 16, 64, dtype=dtype)
     x[:, 0] = torch.arange(1 << 16).short().view(dtype)
-    y = torch.cat([Linear(weight)(x[:0]), *map(Linear(weight), x.split(dense.LEAST_ROWS - 1))])
+    y = torch.cat(list(map(Linear(weight), x.split(dense.LEAST_ROWS - 1))))
     expected = (x[:, :1].float() * weight.dequantize()[:, 0]).to(dtype)
     torch.testing.assert_close(y, expected, rtol=0, atol=0, equal_nan=True)
 

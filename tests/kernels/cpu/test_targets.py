@@ -41,7 +41,7 @@ def assembly(triple, cpu, emitter, *settings):
         ("avx512", X86, "sapphirerapids", r"vpdpbusd.*zmm"),
         ("avx512", X86, "znver4", r"vpdpbusd.*zmm"),
         ("avx2", X86, "znver3", r"vpmaddwd.*ymm"),
-        ("neon", ARM, "neoverse-n1", r"sdot"),
+        ("neon", ARM, "generic", r"sdot"),
     ],
 )
 @pytest.mark.parametrize(("scalar", "group"), [("int4", 32), ("int8", None), ("e2m1", 32)])
