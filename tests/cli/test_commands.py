@@ -179,6 +179,20 @@ def test_bad_input_gets_one_line(message, sailfin_cli, tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("file", "values"),
+    [
+        ("tokenizer_config.json", {"model_max_length": "long"}),
+        ("generation_config.json", {"do_sample": True, "temperature": -1}),
+    ],
+)
+def test_bad_values_in_side_files_get_one_line(file, values, sailfin_cli, tmp_path):
+    path = copy_of(GPTQ, tmp_path) / file
+    path.write_text(json.dumps(json.loads(path.read_text()) | values))
+    code, _, err = sailfin_cli("run", path.parent, "--prompt", "t5", "--device", "cpu")
+    assert code == 1 and re.fullmatch(f"error: .*{file.partition('_')[0]}.*\n", err)
+
+
+@pytest.mark.parametrize(
     ("arguments", "message"),
     [
         (["run", sample(SHARDED), "--prompt", "t5"], "has no tokenizer"),

@@ -47,6 +47,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     """Exits with 0, with 1 after bad input, or with 2 after a wrong command line."""
     logger, lines = logging.getLogger("sailfin"), LogLines()
     logger.addHandler(lines)
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     # As an exception, a polite kill lets commands remove their unfinished output.
     earlier = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     try:

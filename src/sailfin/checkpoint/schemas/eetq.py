@@ -7,6 +7,7 @@ import torch
 
 from ...formats import Plan, from_tensors, plan
 from ...weight import QuantizedWeight
+from ..folder import naming
 from .base import Schema, Settings, Target, Tensors, choice, is_head, renamed, setting
 
 DEFAULT_ARCH = 80
@@ -38,7 +39,8 @@ class EetqTarget(Target):
         self._arch = arch
 
     def plan(self, weight: QuantizedWeight, lossy: bool, group_size: int | None) -> Plan:
-        return plan(weight, "ft", lossy, bits=8, arch=self._arch, scale_dtype=torch.float16)
+        with naming("eetq uses FasterTransformer's layout"):
+            return plan(weight, "ft", lossy, bits=8, arch=self._arch, scale_dtype=torch.float16)
 
     def nearest(self, bits: int, group_size: int | None) -> Settings:
         return {"scheme": "int8"} | self.defaults

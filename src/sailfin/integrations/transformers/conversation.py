@@ -79,16 +79,17 @@ class Conversation:
 
     def warm_up(self) -> None:
         """Build the kernels for a prompt and for a single token, so that timings are those of the model."""
-        self._generate([0] * 8, 2, min_new_tokens=2)
+        with blaming("generating with this model and its generation_config.json"):
+            self._generate([0] * 8, 2, min_new_tokens=2)
 
     def encode(self, text: str) -> list[int]:
         if any("\ud800" <= character <= "\udfff" for character in text):
             raise InputError("the prompt is not valid text in this terminal's encoding")
-        if self._is_chat:
-            messages = [*self._messages, {"role": "user", "content": text}]
-            with blaming("the chat template"):
+        with blaming("the tokenizer or its chat template"):
+            if self._is_chat:
+                messages = [*self._messages, {"role": "user", "content": text}]
                 text = self._tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
-        ids = self._tokenizer(text, add_special_tokens=not self._is_chat, verbose=False)["input_ids"]
+            ids = self._tokenizer(text, add_special_tokens=not self._is_chat, verbose=False)["input_ids"]
         if not ids:
             raise InputError("the prompt is empty")
         if len(ids) >= self._context:
