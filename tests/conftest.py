@@ -1,6 +1,8 @@
 import pytest
 import torch
 
+from tests.paths import GPU_PATHS, force
+
 
 def pytest_collection_modifyitems(items):
     if not torch.cuda.is_available():
@@ -17,3 +19,15 @@ def device(request):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(params=["cpu", *GPU_PATHS])
+def each_path(request, monkeypatch):
+    """A device, once for each of its kernel paths."""
+    yield from force(request.param, monkeypatch)
+
+
+@pytest.fixture(params=GPU_PATHS)
+def gpu_path(request, monkeypatch):
+    for _ in force(request.param, monkeypatch):
+        yield request.param

@@ -76,3 +76,49 @@ def assert_same_tensors(actual, expected):
 
 def assert_same_weight(actual, expected):
     assert_same_tensors(to_state(actual), to_state(expected))
+
+
+def _mixed_runs(n, k, device):
+    """EXL2's shape: falling widths in runs of whole 32s, each with its own group size."""
+    first, second = 32 * (k // 160 or 1), 32 * (k // 96 or 1)
+    runs = [("int6", first, 32), ("int3", second, 64), ("int2", max(k - first - second, 1), 128)]
+    return weight_of_runs([random_run(scalar, n, size, group, device) for scalar, size, group in runs], shuffled=True)
+
+
+def _unequal_groups(n, k, device):
+    """An act-order shard: groups of any size, some empty."""
+    sizes = torch.bincount(torch.randint(0, 6, (k,)) * 2, minlength=12).tolist()
+    return random_weight(n, k, "int4", sizes, device, zeros="int", shuffled=True)
+
+
+def _kind(scalar, groups, **options):
+    return lambda n, k, device: random_weight(n, k, scalar, groups, device, **options)
+
+
+# Between them: every number type, group size, kind of zero point and encoding of scales.
+KINDS = {
+    "int4": _kind("int4", 128),
+    "int4-g32-zeros": _kind("int4", 32, zeros="int", bias=True),
+    "int4-g64-float-zeros": _kind("int4", 64, zeros="float"),
+    "int4-channel-zeros": _kind("int4", -1, zeros="int"),
+    "int4-act-order": _kind("int4", 128, shuffled=True, bias=True),
+    "int4-unequal-groups": _unequal_groups,
+    "int8-channel": _kind("int8", -1, bias=True),
+    "int8-g64-zeros": _kind("int8", 64, zeros="int", scale_dtype=torch.bfloat16),
+    "int1-g16": _kind("int1", 16),
+    "int2-g96-zeros": _kind("int2", 96, zeros="int"),
+    "int3-g256": _kind("int3", 256, scale_dtype=torch.float32),
+    "int5-channel-float-zeros": _kind("int5", -1, zeros="float"),
+    "int6-g32": _kind("int6", 32, outer=True),
+    "int7-zeros": _kind("int7", 128, zeros="int"),
+    "fp8-tensor": _kind("e4m3", -1, block_rows=1 << 20, scale_dtype=torch.float32),
+    "fp8-block": _kind("e4m3", 128, block_rows=128, scale_dtype=torch.float32),
+    "mxfp8": _kind("e4m3", 32, scale_dtype=torch.float8_e8m0fnu),
+    "mxfp4": _kind("e2m1", 32, scale_dtype=torch.float8_e8m0fnu, bias=True),
+    "nvfp4": _kind("e2m1", 16, scale_dtype=torch.float8_e4m3fn),
+    "exl2": _mixed_runs,
+}
+
+
+def random_input(weight, rows, dtype=torch.float16):
+    return torch.randn(rows, weight.shape[-1], device=weight.device).to(dtype)

@@ -50,8 +50,13 @@ class Scalar:
         """The float32 values of unpacked codes."""
         if not self.is_float:
             return codes.float()
-        values = [self.value(code) for code in range(1 << self.bits)]
-        return torch.tensor(values, dtype=torch.float32, device=codes.device)[codes.int()]
+        # Built on the device, since a CUDA graph cannot capture a copy from the host. A magnitude's bits, moved into a
+        # float16, lack only the difference of the exponent biases.
+        moved = torch.arange(1 << self.bits - 1, dtype=torch.int16, device=codes.device) << 10 - self.mantissa_bits
+        magnitudes = moved.view(torch.float16).float() * 2.0 ** (15 - self.exponent_bias)
+        if self.has_nan:
+            magnitudes[-1:].fill_(torch.nan)
+        return torch.cat([magnitudes, -magnitudes])[codes.int()]
 
     def encode(self, values: torch.Tensor) -> torch.Tensor:
         """The uint8 codes nearest to finite float32 values, with ties to even."""

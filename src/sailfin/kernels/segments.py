@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 from .. import bits
 from ..scalars import Scalar
-from ..weight import QuantizedWeight, Run, split_into_groups
+from ..weight import QuantizedWeight, Run
 
 # Each output's largest possible weight lands just under 2^15: the most range that float16 gives without overflow.
 TOP_EXPONENT = 15
@@ -40,9 +40,11 @@ class Segment:
         return bits.ceil_div(self.inputs, self.group_size)
 
     def dequantize(self, rows: slice = slice(None)) -> torch.Tensor:
-        run = Run(self.scalar, self.codes[rows], split_into_groups(self.inputs, self.group_size))
+        # Whole groups need no index from the host, which a CUDA graph could not capture.
+        missing_words = bits.word_count(-self.inputs % self.group_size, self.scalar.bits)
+        run = Run(self.scalar, F.pad(self.codes[rows], (0, missing_words)), (self.group_size,) * self.groups)
         scales = torch.ones_like(run.codes[:, :1], dtype=torch.float32) if self.scales is None else self.scales[rows]
-        return run.dequantize(scales, None if self.zeros is None else self.zeros[rows])
+        return run.dequantize(scales, None if self.zeros is None else self.zeros[rows])[:, : self.inputs]
 
 
 @dataclass(frozen=True, eq=False)

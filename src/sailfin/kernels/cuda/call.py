@@ -1,0 +1,118 @@
+"""Everything about a call that its layout, token count, dtype and GPU decide, worked out once."""
+
+import functools
+from collections.abc import Callable, Sequence
+from ctypes import c_void_p
+
+import torch
+
+from ...bits import ceil_div
+from . import cache, driver
+from .gpu import Gpu
+from .layout import Layout
+from .variant import PREPARE_BLOCK, RECIPROCAL_BITS, Matmul, Prepare
+
+
+class Call:
+    def __init__(self, layout: Layout, rows: int, gpu: Gpu, variant: Matmul, split: int = 1) -> None:
+        self.layout, self.rows, self.gpu, self.variant, self.split = layout, rows, gpu, variant, split
+        self.store_bytes = variant.dtype.itemsize * (1 + variant.paired)
+        # The kernels mask x by half steps.
+        self.reads_x = not variant.scales_rows and not layout.gather_at and layout.inputs % 64 == 0
+        self.matmul = self._matmul(layout.inputs if self.reads_x else layout.width)
+
+    def __call__(self, packed: torch.Tensor, x: torch.Tensor, out: torch.Tensor) -> None:
+        y, stride = out.data_ptr(), self.layout.inputs
+        if y % self.store_bytes:
+            aligned = torch.empty_like(out)
+            self(packed, x, aligned)
+            out.copy_(aligned)
+            return
+        column_stride = 1
+        if not x.is_contiguous():
+            x = x.reshape(self.rows, stride)
+            stride, column_stride = x.stride()
+        address = x.data_ptr()
+        if self.reads_x and column_stride == 1 and stride >= self.layout.inputs and not (address | 2 * stride) % 16:
+            self.matmul(address, stride, y, 0, packed.data_ptr())
+            return
+
+        width, weights = self.layout.width, packed.data_ptr()
+        # The 16-bit copy of x, then a float32 scale for each row.
+        scratch = packed.new_empty(self.rows * (2 * width + 4))
+        prepared = scratch.data_ptr()
+        row_scales = prepared + 2 * width * self.rows
+        self.prepare(address, stride, column_stride, prepared, row_scales, weights + self.layout.gather_at)
+        self.matmul(prepared, width, y, row_scales, weights)
+
+    @functools.cached_property
+    def prepare(self) -> Callable[..., None]:
+        layout = self.layout
+        shares = min(ceil_div(layout.width, PREPARE_BLOCK), ceil_div(4 * self.gpu.processors, self.rows))
+        arguments = (0,) * 6 + (layout.inputs, layout.width, shares)
+        return _launch(self.variant.prepare(bool(layout.gather_at)), self.gpu, (self.rows * shares, 1, 1), arguments)
+
+    def _matmul(self, inputs: int) -> Callable[..., None]:
+        layout, tile = self.layout, self.variant.tile
+        arguments = (0,) * 5 + (self.rows, layout.outputs, inputs, layout.bias_at, layout.places)
+        token_tiles, output_tiles = ceil_div(self.rows, tile.tokens), ceil_div(layout.outputs, tile.outputs)
+        if tile.kernel == "triton":
+            return _launch(self.variant, self.gpu, (token_tiles * output_tiles, 1, 1), arguments)
+        # Blocks of the next call take every free place. Unless each call has one on every processor, two of the same
+        # call end up sharing one, and finish late. Blocks past the last output store nothing.
+        filling = self.gpu.processors // (token_tiles * self.split)
+        if filling // 2 < output_tiles < filling and self.split <= 2:
+            output_tiles = filling
+        if tile.kernel == "mma":
+            bands = ceil_div(token_tiles, tile.band)
+            return _launch(self.variant, self.gpu, (ceil_div(token_tiles, bands), output_tiles, bands), arguments)
+
+        grid = (self.split, token_tiles, output_tiles)
+        if tile.persistent:
+            grid = (min(token_tiles * ceil_div(layout.outputs, tile.outputs), self.gpu.processors), 1, 1)
+        arguments += (ceil_div(1 << RECIPROCAL_BITS, self.split),)
+        spare_bytes = self.variant.spare_bytes(self.split)
+        kernel = _load(self.variant, self.gpu)
+        launch = driver.TensorMapLaunch(*kernel, self.gpu.index, grid, _flat(arguments), True, self.split, spare_bytes)
+        return launch.describe(self.rows, inputs, tile.tokens)
+
+
+def _flat(arguments: Sequence) -> list[int]:
+    return [leaf for item in arguments for leaf in (_flat(item) if isinstance(item, tuple) else [item])]
+
+
+@functools.cache
+def _load(variant: Matmul | Prepare, gpu: Gpu) -> tuple[cache.Binary, c_void_p]:
+    binary = cache.binary_of(variant, gpu.capability)
+    spare_bytes = variant.inbox_from_end if isinstance(variant, Matmul) else 0
+    return binary, driver.load(binary, gpu.index, spare_bytes)
+
+
+def _launch(variant: Matmul | Prepare, gpu: Gpu, grid: tuple[int, ...], arguments: tuple) -> Callable[..., None]:
+    if not gpu.capability:
+        return launch_through_triton(variant, gpu, grid, arguments)
+    return driver.Launch(
+        *_load(variant, gpu),
+        gpu.index,
+        grid,
+        _flat(arguments),
+        variant.dependent,
+        1,
+        variant.queue_from_end if isinstance(variant, Matmul) else 0,
+    )
+
+
+def launch_through_triton(
+    variant: Matmul | Prepare, gpu: Gpu, grid: tuple[int, ...], arguments: tuple
+) -> Callable[..., None]:
+    """For GPUs that the CUDA driver does not run."""
+    from .compiler import compile_variant
+
+    with torch.cuda.device(gpu.index):
+        run = compile_variant(variant, gpu.arch)[grid]
+
+    def launch(*leading: int) -> None:
+        with torch.cuda.device(gpu.index):
+            run(*leading, *arguments[len(leading) :], variant)
+
+    return launch

@@ -1,0 +1,190 @@
+"""Writes the PTX that turns a lane's packed words into pairs of 16-bit floats, for any number type."""
+
+from dataclasses import dataclass
+
+import torch
+
+from .codec import BYTE_SHIFT, Codec
+
+Operand = str | int
+SIGNS = 0x80008000
+# Truth tables of lop3(a, b, c).
+AND_OR, AND_XOR, SELECT = 0xEA, 0x6A, 0xE4  # a & b | c;  a & b ^ c;  c ? a : b
+
+
+@dataclass(frozen=True)
+class Activation:
+    """A 16-bit type that the tensor cores multiply."""
+
+    name: str
+    dtype: torch.dtype
+    mantissa_bits: int
+    exponent_bias: int
+
+    def pair(self, value: float) -> int:
+        return both_halves(int(torch.tensor(value, dtype=self.dtype).view(torch.uint16)))
+
+
+FLOAT16 = Activation("f16", torch.float16, 10, 15)
+BFLOAT16 = Activation("bf16", torch.bfloat16, 7, 127)
+
+
+def both_halves(pattern: int) -> int:
+    return pattern * 0x10001
+
+
+def shortfall(codec: Codec, activation: Activation) -> int:
+    """Decoded weights are too small by this power of two, which the epilogue restores.
+
+    A small float's bits, moved into a wider float, lack the difference of the two exponent biases. The scale makes up
+    as much of that as it can without overflow.
+    """
+    return min(activation.exponent_bias - codec.scalar.exponent_bias, 15) if codec.scalar.is_float else 0
+
+
+class Program:
+    """Straight-line PTX on 32-bit registers. An instruction that was written before is not written again."""
+
+    def __init__(self) -> None:
+        self._results: dict[str, str] = {}
+
+    def emit(self, template: str) -> str:
+        """`template` has a # where its result goes."""
+        return self._results.setdefault(template, f"r{len(self._results)}")
+
+    def op(self, name: str, *operands: Operand) -> str:
+        return self.emit(f"{name} #, {', '.join(map(self.register, operands))};")
+
+    def register(self, operand: Operand) -> str:
+        return operand if isinstance(operand, str) else self.emit(f"mov.b32 #, {operand:#x};")
+
+    def logic(self, table: int, a: Operand, b: Operand, c: Operand) -> str:
+        return self.emit(f"lop3.b32 #, {', '.join(map(self.register, (a, b, c)))}, {table:#x};")
+
+    def shift_left(self, word: str, distance: int) -> str:
+        if distance == 0:
+            return word
+        return self.op("shl.b32", word, distance) if distance > 0 else self.op("shr.u32", word, -distance)
+
+    def on_half(self, template: str, word: str, half: int) -> str:
+        return self.emit(f"mov.b32 {{h0, h1}}, {word}; " + template.replace("@", f"h{half}"))
+
+    def text(self, outputs: list[str]) -> str:
+        lines = [template.replace("#", result) for template, result in self._results.items()]
+        # Outputs come last: the compiler may give one the register of an input.
+        lines += [f"mov.b32 ${index}, {result};" for index, result in enumerate(outputs)]
+        return "\n".join([f"{{ .reg .b32 r<{len(self._results) + 1}>; .reg .b16 h<2>;", *lines, "}"])
+
+
+class Decoder(Program):
+    """Decodes one step. `words` name a lane's code words, then its table words."""
+
+    def __init__(self, codec: Codec, activation: Activation, words: list[str]) -> None:
+        super().__init__()
+        self.codec, self.activation = codec, activation
+        self.codes, self.table = words[: codec.code_words], words[codec.code_words :]
+
+    def weight(self, pair: int, scaled: bool) -> str:
+        codec, scalar = self.codec, self.codec.scalar
+        scale_entry = 2 * codec.fields * (pair * codec.groups_per_row // 32) + pair % 2
+        zero_entry = scale_entry + 2 * codec.scaled
+        if scalar.is_float:
+            value = self.float_value(pair)
+            lift = self.activation.exponent_bias - scalar.exponent_bias - shortfall(codec, self.activation)
+            if scaled:
+                return self.multiply(value, self.entry_pair(scale_entry, lift))
+            return self.multiply(value, self.activation.pair(2.0**lift)) if lift else value
+
+        value = self.integer_value(pair, self.entry_pair(zero_entry) if codec.zeros == "int" else None)
+        if codec.zeros == "float":
+            # The value is centred, so what is left of the zero point is small and rounds well.
+            rest = self.op("sub.f32", _float_bits(scalar.default_zero), self.entry_float(zero_entry))
+            offset = self.to_pair(self.op("mul.f32", rest, self.entry_float(scale_entry)))
+            return self.fma(value, self.entry_pair(scale_entry), offset)
+        return self.multiply(value, self.entry_pair(scale_entry)) if scaled else value
+
+    def field(self, pair: int) -> tuple[str, int]:
+        """A word with this pair's codes at the same offset in both halves, and that offset."""
+        width = self.codec.scalar.bits
+        index, offset = divmod(pair * width, 16)
+        if offset + width <= 16:
+            return self.codes[index], offset
+        low, high = self.shift_left(self.codes[index], -offset), self.shift_left(self.codes[index + 1], 16 - offset)
+        return self.logic(SELECT, low, high, both_halves((1 << 16 - offset) - 1)), 0
+
+    def integer_value(self, pair: int, zero: str | None) -> str:
+        """Exactly code - zero: a code in the mantissa of a power of two, with the right exponent, is their sum."""
+        scalar, activation = self.codec.scalar, self.activation
+        word, offset = self.field(pair)
+        # One shift serves all the codes that it brings within the mantissa.
+        window = max(1, activation.mantissa_bits // scalar.bits) * scalar.bits
+        word, offset = self.shift_left(word, -(offset - offset % window)), offset % window
+        if offset + scalar.bits > activation.mantissa_bits:
+            word, offset = self.shift_left(word, -offset), 0
+        base = 2.0 ** (activation.mantissa_bits - offset)
+        if scalar.bits > activation.mantissa_bits:
+            # The top bit does not fit: it picks between subtracting the base once and twice.
+            top = both_halves(1 << activation.mantissa_bits)
+            low = self.logic(AND_OR, word, top - both_halves(1), activation.pair(base))
+            value, base = self.add(low, self.logic(AND_XOR, word, top, activation.pair(-2 * base))), -base
+            if zero is None:
+                return value
+        else:
+            value = self.logic(AND_OR, word, both_halves((1 << scalar.bits) - 1 << offset), activation.pair(base))
+        if zero is None:
+            return self.add(value, activation.pair(-base - scalar.default_zero))
+        return self.add(value, self.fma(zero, activation.pair(-1), activation.pair(-base)))
+
+    def float_value(self, pair: int) -> str:
+        scalar = self.codec.scalar
+        word, offset = self.field(pair)
+        lowest = self.activation.mantissa_bits - scalar.mantissa_bits
+        signs = self.op("and.b32", self.shift_left(word, 16 - scalar.bits - offset), SIGNS)
+        magnitude_mask = both_halves((1 << scalar.bits - 1) - 1 << lowest)
+        return self.logic(AND_OR, self.shift_left(word, lowest - offset), magnitude_mask, signs)
+
+    def entry_halves(self, entry: int) -> str:
+        """A table entry of one or two bytes and its neighbour, as two float16."""
+        if self.codec.entry_bytes == 2:
+            return self.table[entry // 2]
+        return self.shift_left(self.entry_bytes(entry), BYTE_SHIFT)
+
+    def entry_bytes(self, entry: int) -> str:
+        return self.op("prmt.b32", self.table[entry // 4], 0, 0x4342 if entry & 2 else 0x4140)
+
+    def entry_float(self, entry: int) -> str:
+        if self.codec.entry_bytes == 4:
+            return self.table[entry]
+        return self.on_half("cvt.f32.f16 #, @;", self.entry_halves(entry), entry % 2)
+
+    def entry_pair(self, entry: int, lift: int = 0) -> str:
+        """A table entry times 2^lift, in both halves."""
+        activation = self.activation
+        if self.codec.entry_bytes < 4 and activation == FLOAT16:
+            neighbours = self.entry_halves(entry)
+        elif self.codec.entry_bytes == 1:
+            # Its three mantissa bits fit bfloat16 as they are; only the exponent's bias differs.
+            neighbours = self.shift_left(self.entry_bytes(entry), activation.mantissa_bits - 3)
+            neighbours = self.multiply(neighbours, activation.pair(2.0 ** (activation.exponent_bias - 15)))
+        else:
+            neighbours = self.to_pair(self.entry_float(entry | 1), self.entry_float(entry & ~1))
+        if lift:
+            neighbours = self.multiply(neighbours, activation.pair(2.0**lift))
+        return self.on_half("mov.b32 #, {@, @};", neighbours, entry % 2)
+
+    def to_pair(self, high: str, low: str | None = None) -> str:
+        return self.op(f"cvt.rn.{self.activation.name}x2.f32", high, low or high)
+
+    # Before sm90, bfloat16 has no other arithmetic than fma.
+    def fma(self, a: Operand, b: Operand, c: Operand) -> str:
+        return self.op(f"fma.rn.{self.activation.name}x2", a, b, c)
+
+    def add(self, a: Operand, b: Operand) -> str:
+        return self.op("add.rn.f16x2", a, b) if self.activation == FLOAT16 else self.fma(a, self.activation.pair(1), b)
+
+    def multiply(self, a: Operand, b: Operand) -> str:
+        return self.op("mul.rn.f16x2", a, b) if self.activation == FLOAT16 else self.fma(a, b, SIGNS)
+
+
+def _float_bits(value: float) -> int:
+    return int(torch.tensor(value, dtype=torch.float32).view(torch.uint32))

@@ -1,0 +1,162 @@
+"""Loads and launches compiled kernels through the CUDA driver.
+
+Triton's own launcher costs more than a small layer's kernel, needs a C compiler, and cannot choose a cluster's size
+for each launch.
+"""
+
+import contextlib
+import ctypes
+import functools
+import threading
+from collections.abc import Iterator, Sequence
+from ctypes import byref, c_int, c_uint, c_uint64, c_void_p
+
+import torch
+
+from ...errors import KernelError
+from .cache import Binary
+
+DESCRIPTOR_SCALARS = 4  # Triton follows a tensor map with its shape and strides, which these kernels never read
+SCRATCH_POINTERS = 2  # and ends every parameter list with pointers that they never use
+
+# Values of the driver's enumerations.
+_MAX_SHARED_BYTES, _CLUSTER_SHAPE, _CLUSTER_POLICY, _DEPENDENT_LAUNCH, _BALANCE_LOAD = 8, 4, 5, 6, 2
+_UINT16, _SWIZZLE_128, _PROMOTE_256 = 1, 3, 3
+_NO_CONTEXT = 201
+
+
+class _Attribute(ctypes.Structure):
+    _fields_ = (("id", c_uint64), ("value", c_uint * 16))
+
+
+class _Config(ctypes.Structure):
+    _fields_ = (
+        ("grid", c_uint * 3),
+        ("block", c_uint * 3),
+        ("shared_bytes", c_uint),
+        ("stream", c_void_p),
+        ("attributes", ctypes.POINTER(_Attribute)),
+        ("attribute_count", c_uint),
+    )
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    return ctypes.CDLL("libcuda.so.1")
+
+
+def _check(status: int) -> None:
+    if status:
+        message = ctypes.c_char_p()
+        _library().cuGetErrorString(status, byref(message))
+        raise KernelError(f"CUDA error {status}: {(message.value or b'unknown').decode()}")
+
+
+@functools.cache
+def _primary_context(device: int) -> c_void_p:
+    context = c_void_p()
+    _check(_library().cuDevicePrimaryCtxRetain(byref(context), device))
+    return context
+
+
+@contextlib.contextmanager
+def _on(device: int) -> Iterator[None]:
+    _check(_library().cuCtxPushCurrent_v2(_primary_context(device)))
+    try:
+        yield
+    finally:
+        _library().cuCtxPopCurrent_v2(byref(c_void_p()))
+
+
+def load(binary: Binary, device: int, most_spare_bytes: int) -> c_void_p:
+    """The kernel stays loaded, since CUDA graphs may hold it."""
+    module, function = c_void_p(), c_void_p()
+    with _on(device):
+        _check(_library().cuModuleLoadData(byref(module), binary.image))
+        _check(_library().cuModuleGetFunction(byref(function), module, binary.name.encode()))
+        _check(_library().cuFuncSetAttribute(function, _MAX_SHARED_BYTES, _shared_bytes(binary, most_spare_bytes)))
+    return function
+
+
+def _shared_bytes(binary: Binary, spare_bytes: int) -> int:
+    return binary.shared_bytes + -binary.shared_bytes % 128 + spare_bytes
+
+
+class Launch:
+    """A kernel with its grid and its trailing arguments. A call gives the leading ones, as integers."""
+
+    def __init__(
+        self,
+        binary: Binary,
+        function: c_void_p,
+        device: int,
+        grid: Sequence[int],
+        arguments: Sequence[int],
+        dependent: bool,
+        cluster: int = 1,
+        spare_bytes: int = 0,
+    ) -> None:
+        attributes = [_Attribute(_DEPENDENT_LAUNCH, (1,))] * dependent
+        if cluster > 1:
+            attributes += [_Attribute(_CLUSTER_SHAPE, (cluster, 1, 1)), _Attribute(_CLUSTER_POLICY, (_BALANCE_LOAD,))]
+        self._config = _Config(
+            tuple(grid),
+            (binary.threads, 1, 1),
+            _shared_bytes(binary, spare_bytes),
+            None,
+            (_Attribute * len(attributes))(*attributes),
+            len(attributes),
+        )
+        # Every argument has 8 bytes; a 32-bit parameter reads the low ones.
+        self._slots = (c_uint64 * (len(arguments) + SCRATCH_POINTERS))(*arguments)
+        addresses = self._addresses([ctypes.addressof(self._slots) + 8 * index for index in range(len(self._slots))])
+        pointers = (c_void_p * len(addresses))(*addresses)
+        self._launch = functools.partial(_library().cuLaunchKernelEx, byref(self._config), function, pointers, None)
+        self._device = device
+        self._lock = threading.Lock()
+
+    def __call__(self, *leading: int) -> None:
+        with self._lock:
+            self._config.stream = torch._C._cuda_getCurrentRawStream(self._device)
+            status = self._send(leading) if torch._C._cuda_getDevice() == self._device else _NO_CONTEXT
+            if status == _NO_CONTEXT:  # also in a new thread
+                with _on(self._device):
+                    status = self._send(leading)
+        if status:
+            _check(status)
+
+    def _addresses(self, slots: list[int]) -> list[int]:
+        return slots
+
+    def _send(self, leading: tuple[int, ...]) -> int:
+        self._slots[: len(leading)] = leading
+        return self._launch()
+
+
+class TensorMapLaunch(Launch):
+    """The first two arguments, the address and row stride of a 16-bit matrix, reach the kernel as a tensor map."""
+
+    def describe(self, rows: int, columns: int, box_rows: int) -> "TensorMapLaunch":
+        self._sizes, self._box = (c_uint64 * 2)(columns, rows), (c_uint * 2)(64, box_rows)
+        self._mapped = (0, 0)
+        return self
+
+    def _addresses(self, slots: list[int]) -> list[int]:
+        self._storage = ctypes.create_string_buffer(256)
+        self._map = c_void_p(ctypes.addressof(self._storage) + -ctypes.addressof(self._storage) % 128)
+        return [self._map.value or 0, *slots[:1] * DESCRIPTOR_SCALARS, *slots[2:]]
+
+    def _send(self, leading: tuple[int, ...]) -> int:
+        matrix = leading[:2]
+        if matrix != self._mapped:
+            if status := self._point_at(*matrix):
+                return status
+            self._mapped = (matrix[0], matrix[1])
+        self._slots[: len(leading)] = leading
+        return self._launch()
+
+    def _point_at(self, address: int, stride: int) -> int:
+        if stride == self._mapped[1]:
+            return _library().cuTensorMapReplaceAddress(self._map, c_void_p(address))
+        shape = (2, c_void_p(address), self._sizes, byref(c_uint64(2 * stride)), self._box, (c_int * 2)(1, 1))
+        return _library().cuTensorMapEncodeTiled(self._map, _UINT16, *shape, 0, _SWIZZLE_128, _PROMOTE_256, 0)

@@ -1,0 +1,57 @@
+"""From float32 sums to y. Sums come as two tensors, `even` and `odd`: outputs n and n + 1 of token m."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from .intrinsics import execute
+from .variant import Matmul
+
+
+@gluon.jit
+def load_affine(packed, bias_at, n, N, adds_bias, V: gl.constexpr):
+    """The factors and biases of outputs n and n + 1. They are packed with the weights, so they may load as early."""
+    factors = packed.to(gl.pointer_type(gl.float32)) + n
+    biases = (packed + bias_at).to(gl.pointer_type(gl.float32)) + n
+    biased = (n < N) & adds_bias & (bias_at != 0)
+    even = gl.load(factors, n < N), gl.load(biases, biased, other=0.0)
+    odd = gl.load(factors + 1, n < N), gl.load(biases + 1, biased, other=0.0)
+    return even, odd
+
+
+@gluon.jit
+def apply_affine(even, odd, affine, row_scales, m, M, V: gl.constexpr):
+    even_factor, even_bias = affine[0]
+    odd_factor, odd_bias = affine[1]
+    even_factor *= V.gain
+    odd_factor *= V.gain
+    if V.scales_rows:
+        row_scale = gl.load(row_scales + m, m < M)
+        return even * even_factor * row_scale + even_bias, odd * odd_factor * row_scale + odd_bias
+    return even * even_factor + even_bias, odd * odd_factor + odd_bias
+
+
+@gluon.constexpr_function
+def _store_ptx(variant: Matmul) -> str:
+    """Operands: address in the first row, even, odd, rows left, outputs left, row, bytes of a row."""
+    size = variant.dtype.itemsize
+    lines = [
+        "{ .reg .pred p, q; .reg .b64 at; .reg .b32 pair; .reg .b16 a, b;",
+        "setp.gt.s32 p, $4, $6; setp.gt.and.s32 p, $5, 0, p; mad.wide.s32 at, $6, $7, $1;",
+    ]
+    if size == 2:
+        lines.append(f"cvt.rn.{variant.activation.name}x2.f32 pair, $3, $2; mov.b32 {{a, b}}, pair;")
+    even, odd = ("a", "b") if size == 2 else ("$2", "$3")
+    if variant.paired:
+        lines.append("@p st.global.b32 [at], pair;" if size == 2 else "@p st.global.v2.b32 [at], {$2, $3};")
+    else:
+        lines.append(f"@p st.global.b{8 * size} [at], {even}; setp.gt.and.s32 q, $5, 1, p;")
+        lines.append(f"@q st.global.b{8 * size} [at+{size}], {odd};")
+    return "\n".join([*lines, "}"])
+
+
+@gluon.jit
+def store(y, even, odd, first_token, token, n, M, N, V: gl.constexpr):
+    """The row's offset is added in PTX, or it would be hoisted out of a persistent loop, into too many registers."""
+    first_row = (y + first_token.to(gl.int64) * N + n).to(gl.int64)
+    operands = first_row, even, odd, M - first_token, N - n, token, N * V.dtype.itemsize
+    execute(_store_ptx(V), ",l,r,r,r,r,r,r", operands)

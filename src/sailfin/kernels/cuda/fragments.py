@@ -1,0 +1,68 @@
+"""A lane's words as operands of the tensor cores. The reshapes here only rename registers."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from .intrinsics import repeat, stack
+from .variant import Matmul
+
+
+@gluon.constexpr_function
+def _decode_ptx(variant: Matmul, run: int, words: int, part: int, parts: int, scaled: bool) -> str:
+    pairs = 32 // parts
+    decoder = variant.decoder(run, [f"${pairs + 2 * word}" for word in range(words)])
+    # `stack` makes the lowest bit of an index the first axis, so the order is reversed here to come out natural.
+    order = [int(f"{index:0{pairs.bit_length() - 1}b}"[::-1], 2) for index in range(pairs)]
+    return decoder.text([decoder.weight(part * pairs + index, scaled) for index in order])
+
+
+@gluon.constexpr_function
+def operand_type(variant: Matmul) -> gl.dtype:
+    return gl.float16 if variant.activation.name == "f16" else gl.bfloat16
+
+
+@gluon.jit
+def decode(words, PART: gl.constexpr, PARTS: gl.constexpr, SCALED: gl.constexpr, V: gl.constexpr, RUN: gl.constexpr):
+    """One part of a step as [tiles * 16, 128 / PARTS]. Row 8h + g of a tile is its output 2g + h."""
+    TILES: gl.constexpr = words[0].shape[0]
+    PAIRS: gl.constexpr = 32 // PARTS
+    # With two elements to a call, each result register is a pair of 16-bit elements.
+    doubled = ()
+    for word in gl.static_range(len(words)):
+        doubled += (gl.join(words[word], words[word]),)
+    pairs = gl.inline_asm_elementwise(
+        _decode_ptx(V, RUN, len(words), PART, PARTS, SCALED),
+        repeat("=r,", PAIRS) + repeat("r,", 2 * len(words) - 1) + "r",
+        doubled,
+        dtype=repeat(operand_type(V), PAIRS),
+        is_pure=False,  # keeps it behind the wait for the `wgmma` that last read these registers
+        pack=2,
+    )
+    weights = stack(pairs).reshape(TILES, 8, 4, 2, PAIRS // 2, 2)  # tile, g, t, e, (j, u), h
+    return weights.permute(0, 5, 1, 4, 2, 3).reshape(TILES * 16, PAIRS * 4)
+
+
+@gluon.constexpr_function
+def _scales_ptx(variant: Matmul, run: int, words: int, group: int) -> str:
+    decoder = variant.decoder(run, [f"${2 + word}" for word in range(words)])
+    return decoder.text([decoder.entry_float(2 * decoder.codec.fields * group + h) for h in range(2)])
+
+
+@gluon.jit
+def group_scales(words, GROUP: gl.constexpr, V: gl.constexpr, RUN: gl.constexpr):
+    """A group's float32 scales, repeated to the sums' shape [tiles * 16, tokens]."""
+    TILES: gl.constexpr = words[0].shape[0]
+    TOKENS: gl.constexpr = V.tile.tokens
+    even, odd = gl.inline_asm_elementwise(
+        _scales_ptx(V, RUN, len(words), GROUP),
+        "=r,=r" + repeat(",r", len(words)),
+        words,
+        dtype=(gl.float32, gl.float32),
+        is_pure=True,
+        pack=1,
+    )
+    copies = ()
+    for _ in gl.static_range(TOKENS // 4):
+        copies += (gl.join(even, odd),)
+    scales = stack(copies).reshape(TILES, 8, 4, 2, TOKENS // 8, 2)  # tile, g, t, h, block of 8 tokens, e
+    return scales.permute(0, 3, 1, 4, 2, 5).reshape(TILES * 16, TOKENS)

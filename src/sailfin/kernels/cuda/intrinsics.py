@@ -1,0 +1,70 @@
+"""Small pieces that the Gluon kernels share, and the names that differ between Triton releases."""
+
+from typing import Any
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.ampere import async_copy
+from triton.experimental.gluon.language.nvidia.hopper import tma
+
+from .codec import Codec
+from .variant import Matmul
+
+barrier = getattr(gl, "barrier", None) or gl.thread_barrier
+tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
+async_load = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
+
+
+@gluon.jit
+def execute(PTX: gl.constexpr, INPUTS: gl.constexpr, operands):
+    """Run PTX for its effect, once per element. Its operands are $1 onwards."""
+    gl.inline_asm_elementwise(PTX, "=r" + INPUTS, operands, dtype=gl.int32, is_pure=False, pack=1)
+
+
+@gluon.constexpr_function
+def codec_of(variant: Matmul, run: int) -> Codec:
+    return variant.codecs[run]
+
+
+@gluon.constexpr_function
+def repeat(item: Any, count: int) -> Any:
+    return item * count if isinstance(item, str) else (item,) * count
+
+
+@gluon.jit
+def spare_shared(BYTES: gl.constexpr):
+    """The address of the last BYTES of shared memory. The launch adds them past what Gluon allocates."""
+    PTX: gl.constexpr = "{ .reg .b32 n; mov.u32 $0, global_smem; mov.u32 n, %dynamic_smem_size; add.u32 $0, $0, n; }"
+    return gl.inline_asm_elementwise(PTX, "=r", (), dtype=gl.int32, is_pure=True, pack=1) - BYTES
+
+
+@gluon.jit
+def await_phase(address, phase):
+    PTX: gl.constexpr = "{ .reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [$1], $2; @!p bra again; }"
+    execute(PTX, ",r,r", (address, phase))
+
+
+@gluon.constexpr_function
+def axis_layout(layout: gl.constexpr, axis: int) -> gl.constexpr:
+    for other in reversed(range(layout.rank)):
+        if other != axis:
+            layout = gl.SliceLayout(other, layout)
+    return layout
+
+
+@gluon.jit
+def along(SIZE: gl.constexpr, AXIS: gl.constexpr, LAYOUT: gl.constexpr):
+    """arange(SIZE) along one axis of a layout, with size 1 on the others."""
+    index = gl.arange(0, SIZE, layout=axis_layout(LAYOUT, AXIS))
+    for other in gl.static_range(gl.constexpr(LAYOUT.rank)):
+        if other != AXIS:
+            index = gl.expand_dims(index, other)
+    return index
+
+
+@gluon.jit
+def stack(tensors):
+    """2^n tensors -> one with n more axes of size 2, the lowest bit of their index first. No data moves."""
+    if len(tensors) == 1:
+        return tensors[0]
+    return gl.join(stack(tensors[: len(tensors) // 2]), stack(tensors[len(tensors) // 2 :]))

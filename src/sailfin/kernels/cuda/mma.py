@@ -1,0 +1,170 @@
+"""The `mma.sync` kernel: for a few tokens on Hopper, and for any number on other GPUs from sm80.
+
+It computes y^T = W x^T, so that decoded weights are the wide operand. A block owns its outputs over all of K; its warps
+take turns at the steps and add their sums at the end, so it needs no scratch memory.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.ampere import async_copy, mma_v2
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+from . import epilogue
+from .codec import Codec
+from .fragments import decode, group_scales, operand_type
+from .intrinsics import along, async_load, barrier, codec_of
+from .stream import fill_queue, open_stream, sweep
+from .variant import Tile
+
+
+@gluon.constexpr_function
+def _sums_layout(tile: Tile) -> gl.NVMMADistributedLayout:
+    return gl.NVMMADistributedLayout([2, 0], [tile.warps_k, tile.warps_n, 1], [1, 16, 8])
+
+
+@gluon.constexpr_function
+def _copy_layout(tile: Tile) -> gl.BlockedLayout:
+    return gl.BlockedLayout([1, 1, 8], [1, 2, 16], [tile.warps_k, tile.warps_n, 1], [2, 1, 0])
+
+
+@gluon.constexpr_function
+def _output_layout(tile: Tile) -> gl.BlockedLayout:
+    """[turns, tokens, pairs of outputs, 2], with the turns and each pair in one thread."""
+    lanes = min(32, tile.outputs // 2)
+    return gl.BlockedLayout([tile.warps_k, 1, 1, 2], [1, 32 // lanes, lanes, 1], [1, tile.warps, 1, 1], [3, 2, 1, 0])
+
+
+@gluon.constexpr_function
+def _scales_sums(tile: Tile, codec: Codec) -> bool:
+    """With few tokens, a group has fewer sums to scale than weights."""
+    exact_values = codec.scaled and not codec.scalar.is_float and codec.zeros != "float"
+    return exact_values and codec.groups_per_row * tile.tokens <= 32
+
+
+@gluon.constexpr_function
+def _parts(tile: Tile, codec: Codec) -> int:
+    return max(tile.parts, codec.groups_per_row if _scales_sums(tile, codec) else 1)
+
+
+@gluon.jit
+def _locate_x(context, step, PART: gl.constexpr, PARTS: gl.constexpr, AXIS: gl.constexpr, LAYOUT, TILE: gl.constexpr):
+    """Pointers to a part of each warp's step of x, with the inputs along AXIS, and where they are in range."""
+    x, x_stride, first_token, M, start, end, _ = context
+    token = first_token + along(TILE.tokens, 3 - AXIS, LAYOUT)
+    turn = along(TILE.warps_k, 0, LAYOUT) * 128
+    k = PART * (128 // PARTS) + along(128 // PARTS, AXIS, LAYOUT)
+    first_k = start + step * 128
+    # K is a multiple of 64, so a mask is the same for half a step.
+    return x + turn + k + first_k + token.to(gl.int64) * x_stride, (first_k + turn + k // 64 * 64 < end) & (token < M)
+
+
+@gluon.jit
+def _load_x(context, step, PARTS: gl.constexpr, TILE: gl.constexpr):
+    parts = ()
+    for part in gl.static_range(PARTS):
+        pointers, mask = _locate_x(context, step, part, PARTS, 1, gl.DotOperandLayout(1, _sums_layout(TILE), 2), TILE)
+        parts += (gl.load(pointers, mask, other=0.0),)
+    return parts
+
+
+@gluon.jit
+def _stage_x(context, step, slot, TILE: gl.constexpr):
+    pointers, mask = _locate_x(context, step, 0, 1, 2, _copy_layout(TILE), TILE)
+    async_load(context[-1].index(slot), pointers, mask, cache_modifier=".cg")
+
+
+@gluon.jit
+def _multiply(state, context, words, step, V: gl.constexpr, RUN: gl.constexpr):
+    TILE: gl.constexpr = V.tile
+    CODEC: gl.constexpr = codec_of(V, RUN)
+    LAYOUT: gl.constexpr = _sums_layout(TILE)
+    SCALES_SUMS: gl.constexpr = _scales_sums(TILE, CODEC)
+    PARTS: gl.constexpr = _parts(TILE, CODEC)
+    WIDTH: gl.constexpr = 128 // PARTS
+    PER_GROUP: gl.constexpr = PARTS // CODEC.groups_per_row
+    sums, cursor = state
+    if TILE.stages > 0:
+        barrier()  # `sweep` has waited for this thread's copies; the barrier adds everyone else's
+        staged = context[-1].index(cursor)
+        stale = gl.where(cursor == 0, TILE.stages - 1, cursor - 1)
+        _stage_x(context, step + (TILE.stages - 1) * TILE.warps_k, stale, TILE)
+        cursor = gl.where(cursor == TILE.stages - 1, 0, cursor + 1)
+    else:
+        loaded = _load_x(context, step, PARTS, TILE)
+
+    group_sums = gl.zeros_like(sums)
+    for part in gl.static_range(PARTS):
+        if TILE.stages > 0:
+            x = staged.slice(part * WIDTH, WIDTH, dim=2).permute((0, 2, 1)).load(gl.DotOperandLayout(1, LAYOUT, 2))
+        else:
+            x = loaded[part]
+        w = decode(words, part, PARTS, CODEC.scaled and not SCALES_SUMS, V, RUN)
+        w = w.reshape(TILE.warps_k, TILE.outputs, WIDTH)
+        w = gl.convert_layout(w, gl.DotOperandLayout(0, LAYOUT, 2), assert_trivial=True)
+        if SCALES_SUMS:
+            group_sums = mma_v2(w, x, group_sums)
+            if (part + 1) % PER_GROUP == 0:
+                scales = group_scales(words, part // PER_GROUP, V, RUN).reshape(sums.shape)
+                sums += group_sums * gl.convert_layout(scales, LAYOUT, assert_trivial=True)
+                group_sums = gl.zeros_like(sums)
+        else:
+            sums = mma_v2(w, x, sums)
+    return sums, cursor
+
+
+@gluon.jit
+def _multiply_run(sums, context, queue, stream, steps, V: gl.constexpr, RUN: gl.constexpr):
+    TILE: gl.constexpr = V.tile
+    first = gl.to_tensor(0)
+    if TILE.stages > 0:
+        for slot in gl.static_range(TILE.stages - 1):
+            _stage_x(context, first + slot * TILE.warps_k, slot, TILE)
+            async_copy.commit_group()
+    sums, _ = sweep(_multiply, (sums, first), context, queue, stream, first, steps, V, RUN)
+    if TILE.stages > 0:
+        barrier()  # the ring's memory is about to be reused
+    return sums
+
+
+@gluon.jit
+def mma_kernel(x, x_stride, y, row_scales, packed, M, N, K, bias_at, runs, V: gl.constexpr):
+    TILE: gl.constexpr = V.tile
+    TOKENS: gl.constexpr = TILE.tokens
+    OUTPUTS: gl.constexpr = TILE.outputs
+    WARPS_K: gl.constexpr = TILE.warps_k
+    OUT: gl.constexpr = _output_layout(TILE)
+    PAIRS: gl.constexpr = gl.SliceLayout(2, gl.SliceLayout(0, OUT))
+    if V.dependent:
+        gdc_launch_dependents()
+    # The grid is (tokens within a band, outputs, bands), so that a band's x stays in L2.
+    first_token = (gl.program_id(2) * gl.num_programs(0) + gl.program_id(0)) * TOKENS
+    first_output = gl.program_id(1) * OUTPUTS
+    n = first_output + 2 * gl.arange(0, OUTPUTS // 2, layout=gl.SliceLayout(0, PAIRS))[None, :]
+    token = gl.arange(0, TOKENS, layout=gl.SliceLayout(1, PAIRS))[:, None]
+    affine = epilogue.load_affine(packed, bias_at, n, N, True, V)
+    if TILE.stages > 0:
+        STAGES: gl.constexpr = TILE.stages
+        ring = gl.allocate_shared_memory(
+            operand_type(V), [STAGES, WARPS_K, TOKENS, 128], gl.SwizzledSharedLayout(8, 1, 8, [2, 1, 0])
+        )
+    else:
+        ring = x
+
+    sums = gl.zeros([WARPS_K, OUTPUTS, TOKENS], gl.float32, _sums_layout(TILE))
+    start = gl.to_tensor(0)
+    for run in gl.static_range(len(runs)):
+        steps = runs[run][2]
+        stream = open_stream(packed, runs, first_output, N, V, run)
+        queue = fill_queue(stream, gl.to_tensor(0), steps, V, run)
+        if V.dependent and run == 0:
+            gdc_wait()
+        context = x, x_stride, first_token, M, start, gl.minimum(start + steps * 128, K), ring
+        sums = _multiply_run(sums, context, queue, stream, steps, V, run)
+        start += steps * 128
+
+    sums = sums.reshape(WARPS_K, OUTPUTS // 16, 2, 8, TOKENS).permute(0, 4, 1, 3, 2)
+    sums = gl.convert_layout(sums.reshape(WARPS_K, TOKENS, OUTPUTS // 2, 2), OUT)
+    even, odd = gl.split(gl.sum(sums, 0))
+    even, odd = gl.convert_layout(even, PAIRS), gl.convert_layout(odd, PAIRS)
+    even, odd = epilogue.apply_affine(even, odd, affine, row_scales, first_token + token, M, V)
+    epilogue.store(y, even, odd, first_token, token, n, M, N, V)

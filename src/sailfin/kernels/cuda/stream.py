@@ -1,0 +1,195 @@
+"""Weights from memory to registers, a few steps ahead of their use.
+
+They are stored in register order, so each warp fetches its own tiles and waits for no other. With a few tokens the
+queue is in registers, which has the least latency. Otherwise it is in shared memory: the assembler waits for all
+loads to registers at once, so only asynchronous copies overlap a long loop. Gluon would put block-wide barriers around
+those, hence the PTX.
+
+Tensors here are [tiles, 32 lanes]: one scalar per thread and tile.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from .codec import Codec
+from .intrinsics import along, codec_of, execute, repeat, spare_shared
+from .variant import Tile
+
+
+@gluon.constexpr_function
+def _lanes_layout(tile: Tile) -> gl.DistributedLinearLayout:
+    """The first axis is (warp along K, row, warp along N), as the tensor cores' layouts order it."""
+
+    def bases(size: int, stride: int) -> list[list[int]]:
+        return [[stride << bit, 0] for bit in range(size.bit_length() - 1)]
+
+    warps = bases(tile.warps_n, 1) + bases(tile.warps_k, tile.rows * tile.warps_n)
+    lanes = [[0, 1 << bit] for bit in range(5)]
+    return gl.DistributedLinearLayout(bases(tile.rows, tile.warps_n), lanes, warps, [], [tile.warps * tile.rows, 32])
+
+
+@gluon.jit
+def open_stream(packed, runs, first_output, N, V: gl.constexpr, RUN: gl.constexpr):
+    """Each tile's codes and table, its warp's turn at the steps, its first slot in the queue, and the lanes."""
+    TILE: gl.constexpr = V.tile
+    CODEC: gl.constexpr = codec_of(V, RUN)
+    codes_at, table_at, steps = runs[RUN]
+    index = along(TILE.warps * TILE.rows, 0, _lanes_layout(TILE))
+    # Warps past the last tile repeat it, and store nothing.
+    tile = gl.minimum(first_output // 16 + index % (TILE.rows * TILE.warps_n), (N - 1) // 16).to(gl.int64)
+    rows = 1 if CODEC.steps_per_row == 0 else gl.cdiv(steps, CODEC.steps_per_row)
+    codes = packed.to(gl.int64) + codes_at + tile * steps * CODEC.step_bytes
+    table = packed.to(gl.int64) + table_at + tile * rows * CODEC.row_bytes
+    slots = spare_shared(V.queue_from_end) + index * V.slot_bytes if TILE.stages > 0 else index
+    turn = index // (TILE.rows * TILE.warps_n) % TILE.warps_k
+    return codes, table, turn, slots, along(32, 1, _lanes_layout(TILE))
+
+
+@gluon.jit
+def _locate(stream, code_offset, table_offset, step, AHEAD: gl.constexpr, CODEC: gl.constexpr):
+    """Addresses within step + AHEAD. The constant is added last, so that it becomes an offset in the load."""
+    step = (step + stream[2]).to(gl.uint32)
+    codes = stream[0] + code_offset + step.to(gl.int64) * CODEC.step_bytes + AHEAD * CODEC.step_bytes
+    table = stream[1] + table_offset
+    if CODEC.steps_per_row == 1:
+        table = table + step.to(gl.int64) * CODEC.row_bytes + AHEAD * CODEC.row_bytes
+    elif CODEC.steps_per_row > 1:
+        table += ((step + AHEAD) // CODEC.steps_per_row).to(gl.int64) * CODEC.row_bytes
+    return codes, table, step + AHEAD
+
+
+@gluon.constexpr_function
+def _loads(codec: Codec, codes_load: str, table_load: str) -> list[str]:
+    """Loads a lane's words to $0 onwards. The next operands address its whole vectors, half vector and entries."""
+    count = codec.code_words + codec.table_words
+    loads = []
+    for first, total, load in ((0, codec.code_words, codes_load), (codec.code_words, codec.table_words, table_load)):
+        for word in range(0, total, 4):
+            size = min(4, total - word)
+            address = f"${count + 2}+{word * 4}" if first else f"${count + (size < 4)}+{word * 128}"
+            targets = ", ".join(f"${first + word + index}" for index in range(size))
+            loads.append(f"{load}{f'.v{size}' * (size > 1)}.b32 {{{targets}}}, [{address}];")
+    return loads
+
+
+@gluon.constexpr_function
+def _fetch_ptx(codec: Codec) -> str:
+    count = codec.code_words + codec.table_words
+    loads = _loads(codec, "@p ld.global.nc.L1::no_allocate", "@p ld.global.nc")
+    return "\n".join([f"{{ .reg .pred p; setp.lt.s32 p, ${count + 3}, ${count + 4};", *loads, "}"])
+
+
+@gluon.constexpr_function
+def _fetch_constraints(words: int) -> str:
+    return "=r," * words + "l,l,l,r,r" + "".join(f",{word}" for word in range(words))
+
+
+@gluon.jit
+def _fetch(words, stream, step, AHEAD: gl.constexpr, last, CODEC: gl.constexpr):
+    """Past the last step the old words stay, in their registers: they are finite, and can only meet zeros in x."""
+    lane = stream[4]
+    codes, table, step = _locate(stream, lane * 16, lane // 4 * (4 * CODEC.table_words), step, AHEAD, CODEC)
+    return gl.inline_asm_elementwise(
+        _fetch_ptx(CODEC),
+        _fetch_constraints(len(words)),
+        (codes, codes - lane * 8, table, step, last) + words,
+        dtype=repeat(gl.int32, len(words)),
+        is_pure=False,
+        pack=1,
+    )
+
+
+@gluon.constexpr_function
+def _copy_ptx(codec: Codec) -> str:
+    """Copies a step to a slot as it is, 16 bytes a lane. Operands: codes, table, step, last, slot, lane."""
+    lines = ["{ .reg .pred past, p; setp.ge.s32 past, $3, $4; bar.warp.sync -1;"]
+    for source, size, target in (("$1", codec.step_bytes, 0), ("$2", codec.row_bytes, codec.step_bytes)):
+        for at in range(0, size, 512):
+            guard = f"setp.lt.s32 p, $6, {(size - at) // 16}; @p " * (size - at < 512)
+            lines.append(f"{guard}cp.async.cg.shared.global [$5+{target + at}], [{source}+{at}], 16, past;")
+    return "\n".join([*lines, "}"])
+
+
+@gluon.jit
+def _copy(slot_offset, stream, step, AHEAD: gl.constexpr, last, CODEC: gl.constexpr):
+    """Past the last step a slot fills with zeros."""
+    lane = stream[4]
+    source = _locate(stream, lane * 16, lane * 16, step, AHEAD, CODEC)
+    execute(_copy_ptx(CODEC), ",l,l,r,r,r,r", source + (last, stream[3] + lane * 16 + slot_offset, lane))
+
+
+@gluon.constexpr_function
+def _take_ptx(codec: Codec) -> str:
+    return "\n".join(_loads(codec, "ld.shared", "ld.shared"))
+
+
+@gluon.constexpr_function
+def _wait_ptx(tile: Tile) -> str:
+    # The `mma` kernel's copies of x travel in the same groups, one step less ahead.
+    return f"cp.async.wait_group {tile.depth - 1 - (tile.kernel == 'mma')}; bar.warp.sync -1;"
+
+
+@gluon.jit
+def _take(slot_offset, stream, CODEC: gl.constexpr):
+    WORDS: gl.constexpr = CODEC.code_words + CODEC.table_words
+    slots, lane = stream[3], stream[4]
+    entries = slots + CODEC.step_bytes + lane // 4 * (4 * CODEC.table_words)
+    return gl.inline_asm_elementwise(
+        _take_ptx(CODEC),
+        repeat("=&r,", WORDS) + "r,r,r",
+        (slots + lane * 16 + slot_offset, slots + lane * 8 + slot_offset, entries + slot_offset),
+        dtype=repeat(gl.int32, WORDS),
+        is_pure=False,
+        pack=1,
+    )
+
+
+@gluon.jit
+def fill_queue(stream, first, last, V: gl.constexpr, RUN: gl.constexpr):
+    """Start the first loads. Packed weights never change, so this may come before the wait for earlier kernels."""
+    TILE: gl.constexpr = V.tile
+    DEPTH: gl.constexpr = TILE.depth
+    CODEC: gl.constexpr = codec_of(V, RUN)
+    blank, queue = (), ()
+    for _ in gl.static_range(CODEC.code_words + CODEC.table_words):
+        blank += (gl.to_tensor(0),)
+    for slot in gl.static_range(DEPTH):
+        if TILE.stages > 0:
+            _copy(slot * TILE.warps * TILE.rows * V.slot_bytes, stream, first, slot * TILE.warps_k, last, CODEC)
+            execute("cp.async.commit_group;", "", ())
+        else:
+            queue += (_fetch(blank, stream, first, slot * TILE.warps_k, last, CODEC),)
+    return first if TILE.stages > 0 else queue
+
+
+@gluon.jit
+def sweep(multiply: gl.constexpr, state, context, queue, stream, first, last, V: gl.constexpr, RUN: gl.constexpr):
+    """`state = multiply(state, context, words, step, V, RUN)` for each step from `first` up to `last`."""
+    TILE: gl.constexpr = V.tile
+    DEPTH: gl.constexpr = TILE.depth
+    STRIDE: gl.constexpr = TILE.warps_k
+    CODEC: gl.constexpr = codec_of(V, RUN)
+    if TILE.stages > 0:
+        SLOT: gl.constexpr = TILE.warps * TILE.rows * V.slot_bytes
+        offset = 0
+        for step in range(first, last, STRIDE):
+            execute(_wait_ptx(TILE), "", ())
+            state = multiply(state, context, _take(offset, stream, CODEC), step, V, RUN)
+            _copy(offset, stream, step, DEPTH * STRIDE, last, CODEC)
+            execute("cp.async.commit_group;", "", ())
+            offset = gl.where(offset == (DEPTH - 1) * SLOT, 0, offset + SLOT)
+        execute("cp.async.wait_all;", "", ())
+    else:
+        # Unrolled over the queue: to rotate it would move registers whose loads are still in flight.
+        step = first
+        while step + (DEPTH - 1) * STRIDE < last:
+            refilled = ()
+            for slot in gl.static_range(DEPTH):
+                state = multiply(state, context, queue[slot], step + slot * STRIDE, V, RUN)
+                refilled += (_fetch(queue[slot], stream, step, (slot + DEPTH) * STRIDE, last, CODEC),)
+            step += DEPTH * STRIDE
+            queue = refilled
+        for slot in gl.static_range(DEPTH - 1):
+            if step + slot * STRIDE < last:
+                state = multiply(state, context, queue[slot], step + slot * STRIDE, V, RUN)
+    return state

@@ -1,0 +1,167 @@
+"""Streams, graphs, threads, and kernels that start before the previous one ends."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+import sailfin
+from sailfin.kernels.cuda import call
+from sailfin.state import to_state
+from tests.weights import KINDS, assert_matches, random_input, random_weight
+
+pytestmark = pytest.mark.gpu
+TOKENS = pytest.mark.parametrize("rows", [1, 64])
+
+
+def keep_busy():
+    torch.cuda._sleep(20_000_000)
+
+
+def captured(function, x):
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        y = function(x)
+    return graph, y
+
+
+@TOKENS
+@pytest.mark.parametrize("kind", ["int4", "exl2", "nvfp4"])
+def test_the_first_call_may_come_inside_a_capture(gpu_path, kind, rows):
+    weight = KINDS[kind](256, 4000, "cuda")
+    layer, x = sailfin.Linear(weight), random_input(weight, rows)
+    x.float() @ x.float().t()  # cuBLAS cannot start inside a capture
+    call._load.cache_clear()
+    graph, y = captured(layer, x)
+    x.normal_()
+    graph.replay()
+    assert_matches(y, weight, x)
+    assert torch.equal(y, layer(x))
+
+
+@TOKENS
+def test_a_call_runs_on_the_current_stream(gpu_path, rows):
+    weight = random_weight(256, 4096, device="cuda")
+    layer, x = sailfin.Linear(weight), random_input(weight, rows)
+    layer(x)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        keep_busy()
+        y = layer(x.neg_())
+    torch.cuda.synchronize()
+    assert_matches(y, weight, x)
+
+
+@TOKENS
+def test_two_streams_in_two_threads_share_a_layer(gpu_path, rows):
+    weight = random_weight(256, 4096, device="cuda")
+    layer, inputs = sailfin.Linear(weight), [random_input(weight, rows) for _ in range(2)]
+    expected = [layer(x) for x in inputs]
+    torch.cuda.synchronize()
+
+    def work(x):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            keep_busy()
+            return [layer(x) for _ in range(1000 if gpu_path != "torch" else 20)]
+
+    with ThreadPoolExecutor(2) as pool:
+        results = list(pool.map(work, inputs))
+    torch.cuda.synchronize()
+    for outputs, y in zip(results, expected, strict=True):
+        assert (torch.stack(outputs) == y).all()
+
+
+def test_a_new_thread_needs_no_set_up():
+    weight = random_weight(256, 4096, device="cuda")
+    layer = sailfin.Linear(weight)
+    for rows in (1, 64):
+        x = random_input(weight, rows)
+        y = layer(torch.zeros_like(x))
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(layer, x, y).result()
+        assert_matches(y, weight, x)
+
+
+@TOKENS
+def test_two_graphs_replay_at_once(gpu_path, rows):
+    weight = KINDS["int4-act-order"](256, 4096, "cuda")
+    layer, inputs = sailfin.Linear(weight), [random_input(weight, rows) for _ in range(2)]
+    expected = [layer(x) for x in inputs]
+    graphs = [captured(lambda x: torch.stack([layer(x) for _ in range(30)]), x) for x in inputs]
+    for graph, _ in graphs:
+        with torch.cuda.stream(torch.cuda.Stream()):
+            keep_busy()
+            for _ in range(5):
+                graph.replay()
+    torch.cuda.synchronize()
+    for (_, outputs), y in zip(graphs, expected, strict=True):
+        assert (outputs == y).all()
+
+
+@pytest.mark.parametrize("rows", [1, 16, 64, 1024])
+def test_the_same_call_gives_the_same_bits(gpu_path, rows):
+    weight = random_weight(4096, 4096, device="cuda")
+    layer, x = sailfin.Linear(weight), random_input(weight, rows)
+    outputs = torch.stack([layer(x) for _ in range(100)])
+    assert (outputs == outputs[0]).all()
+
+
+@pytest.mark.parametrize("rows", [1, 16, 64, 1024])
+@pytest.mark.parametrize("kind", ["int4", "int4-act-order"])
+def test_a_chain_waits_for_its_input_and_for_readers_of_its_output(kind, rows):
+    """Two buffers take turns, so a block that read or wrote early would change the result."""
+    layer = sailfin.Linear(KINDS[kind](512, 512, "cuda"))
+    start = torch.randn(rows, 512, dtype=torch.float16, device="cuda")
+
+    def chain(x, wait=lambda: None):
+        x, y = x.clone(), torch.empty_like(x)
+        for _ in range(8):
+            x, y = layer(x, out=y), x
+            wait()
+        return x
+
+    expected = chain(start, torch.cuda.synchronize)
+    assert expected.isfinite().all()
+    keep_busy()
+    assert torch.equal(chain(start), expected)
+    graph, y = captured(chain, start)
+    for _ in range(20):
+        graph.replay()
+        assert torch.equal(y, expected)
+
+
+@TOKENS
+@pytest.mark.parametrize("write", ["pack", "move", "load"])
+def test_weights_are_written_before_any_call_can_fetch_them(write, rows):
+    weight, other = (random_weight(2048, 2048, device="cuda") for _ in range(2))
+    layer, x, state = sailfin.Linear(other), random_input(weight, rows), to_state(weight)
+    on_cpu = sailfin.Linear(weight.to("cpu")) if write == "move" else None
+    layer(x)
+    with torch.cuda.stream(writer := torch.cuda.Stream()):
+        keep_busy()
+        if write == "load":
+            layer.load_state_dict(state)
+        else:
+            layer = on_cpu.cuda() if on_cpu else sailfin.Linear(weight)
+        assert writer.query()
+    assert_matches(layer(x), weight, x)
+
+
+def test_a_graph_follows_a_reloaded_layer_or_the_load_is_refused():
+    weight, other = (random_weight(256, 1024, device="cuda") for _ in range(2))
+    layer, x = sailfin.Linear(other), random_input(weight, 1)
+    graph, y = captured(layer, x)
+    layer.load_state_dict(to_state(weight))
+    with pytest.raises(sailfin.WeightError, match="CUDA graphs"):
+        layer.load_state_dict(to_state(random_weight(256, 1024, "int8")))
+    graph.replay()
+    assert_matches(y, weight, x)
+
+
+def test_inductors_own_graphs():
+    weight = random_weight(256, 1024, device="cuda")
+    layer = sailfin.Linear(weight)
+    compiled = torch.compile(lambda x: layer(x.neg()), fullgraph=True, mode="reduce-overhead")
+    for _ in range(4):
+        x = random_input(weight, 2)
+        assert_matches(compiled(x), weight, -x)
