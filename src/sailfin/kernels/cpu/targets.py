@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 import numba
 from numba.core import codegen
-from numpy._core._multiarray_umath import __cpu_features__
+from numpy._core._multiarray_umath import __cpu_features__  # type: ignore[import-not-found]
 
 from ...errors import KernelError
 from .vectors import F16, F32, I8, I16, I32, Address, Value
@@ -28,6 +28,7 @@ class Target:
     features: tuple[str, ...] = ()
     dot_intrinsic: str = ""
     lookup_intrinsic: str = ""
+    registers: int = 16
     register_class: str = ""  # as inline assembly names it
     signed_bytes: bool = False  # how `dot` reads the weights; x is always signed
     converts_halves: bool = True
@@ -108,10 +109,18 @@ _AVX512 = (*_AVX2, "avx512bw", "avx512vl", "avx512vnni")
 TARGETS = {
     target.name: target
     for target in (
-        Target("avx512", 16, 8, _AVX512, "x86.avx512.vpdpbusd.512", "x86.avx512.pshuf.b.512", "v"),
-        Target("avx2", 8, 16, _AVX2, "x86.avx2.pmadd.wd", "x86.avx2.pshuf.b", "x"),
+        Target("avx512", 16, 8, _AVX512, "x86.avx512.vpdpbusd.512", "x86.avx512.pshuf.b.512", 32, "v"),
+        Target("avxvnni", 8, 8, (*_AVX2, "avxvnni"), "x86.avx512.vpdpbusd.256", "x86.avx2.pshuf.b", 16, "x"),
+        Target("avx2", 8, 16, _AVX2, "x86.avx2.pmadd.wd", "x86.avx2.pshuf.b", 16, "x"),
         Target(
-            "neon", 4, 8, ("dotprod",), "aarch64.neon.sdot.v4i32.v16i8", "aarch64.neon.tbl1.v16i8", signed_bytes=True
+            "neon",
+            4,
+            8,
+            ("dotprod",),
+            "aarch64.neon.sdot.v4i32.v16i8",
+            "aarch64.neon.tbl1.v16i8",
+            32,
+            signed_bytes=True,
         ),
         Target("generic", 4, 16, converts_halves=False),
     )

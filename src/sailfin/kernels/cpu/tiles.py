@@ -136,7 +136,9 @@ class Variant:
     ) -> None:
         """Adds `height` prepared rows times these spans of one panel to float32 `sums` [height, PANEL]."""
         lanes = self.coding.target.lanes
-        width = min(PANEL, lanes * (4 if height == 1 else 2))  # as many outputs as have room in registers
+        # As many vectors of outputs as keep the multipliers busy, if their sums fit in half of the registers.
+        vectors = min(4 if height == 1 else 2, self.coding.target.registers // (2 * height * self.planes))
+        width = min(PANEL, lanes * vectors)
         outputs = range(0, width, lanes)
         with code.loop(count) as index:
             headers = [prepared.address() + index * span_bytes + row_bytes * row for row in range(height)]
