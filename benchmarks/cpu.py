@@ -12,16 +12,13 @@ from typing import Any
 from unittest import mock
 
 import torch
-from rich import box
-from rich.console import Console
-from rich.table import Table
 
 import sailfin
 from sailfin import bits
 from sailfin.kernels.cpu import dense, targets
 from sailfin.weight import Run
 
-from . import cpu_peers
+from . import cpu_peers, report
 from .cpu_peers import Bind, Call
 
 # Outputs and inputs. The last three are from Qwen2.5-0.5B, Llama-3.2-1B and Qwen3-4B.
@@ -82,10 +79,7 @@ def error(bind: Bind, weight: sailfin.QuantizedWeight, x: torch.Tensor) -> float
 
 
 def show(title: str, header: Iterable[str], rows: Iterable[Iterable[Any]]) -> None:
-    table = Table(*header, box=box.MARKDOWN)
-    for row in rows:
-        table.add_row(*map(str, row))
-    Console(width=240, markup=False, highlight=False).print(f"{title}, on {torch.get_num_threads()} thread(s)", table)
+    report.show(f"{title}, on {torch.get_num_threads()} thread(s)", header, rows)
 
 
 def compare_errors(contenders: dict[str, Any]) -> None:
@@ -120,21 +114,19 @@ def compare_peers(shapes: list[tuple[int, int]], tokens: list[int], rounds: int)
     show("int4 in groups of 32: time over Sailfin's", ["shape", "tokens", "Sailfin, us", *ratios, READING], rows)
 
 
-def compare_types(schemes: list[str], shape: tuple[int, int], rounds: int) -> None:
-    rows, many = [], torch.randn(256, shape[1])
+def compare_types(schemes: list[str], shapes: list[tuple[int, int]], rounds: int) -> None:
+    rows = []
     for scheme in schemes:
-        weight = weight_of(scheme, *shape)
-        one = layer_times(
-            build({OURS: cpu_peers.ours, READING: cpu_peers.reading}, weight, copies_of(weight)), many[:1], rounds
-        )
-        layers = build(
-            {OURS: functools.partial(cpu_peers.ours, dtype=torch.bfloat16), DENSE: cpu_peers.dense}, weight, 1
-        )
-        all_ = layer_times(layers, many, bits.ceil_div(rounds, 3))
-        speeds = [f"{one[OURS] * 1e6:.0f}", f"{weight.nbytes / one[OURS] / 1e9:.1f}", f"{one[READING] / one[OURS]:.0%}"]
-        rows.append([scheme, *speeds, f"{all_[OURS] * 1e3:.1f}", f"{all_[DENSE] / all_[OURS]:.2f}"])
-    header = ["type", "1 token, us", "GB/s", "of the read bandwidth", "256 tokens, ms", f"speed over {DENSE}"]
-    show(f"Each type's default groups at {shape[0]}x{shape[1]}", header, rows)
+        weights, cells = [weight_of(scheme, *shape) for shape in shapes], [scheme]
+        for weight in weights:
+            layers = build({OURS: cpu_peers.ours, READING: cpu_peers.reading}, weight, copies_of(weight))
+            times = layer_times(layers, torch.randn(1, weight.shape[1]), 2 * rounds)
+            cells.append(f"{weight.nbytes / times[OURS] / 1e9:.1f} GB/s, {times[READING] / times[OURS]:.0%}")
+        contenders = {OURS: functools.partial(cpu_peers.ours, dtype=torch.bfloat16), DENSE: cpu_peers.dense}
+        times = layer_times(build(contenders, weights[0], 1), torch.randn(256, shapes[0][1]), bits.ceil_div(rounds, 2))
+        rows.append([*cells, f"{times[OURS] * 1e3:.1f} ms, {times[DENSE] / times[OURS]:.2f}x"])
+    header = ["type", *(f"1 token, {n}x{k}" for n, k in shapes), "256 tokens, {}x{}".format(*shapes[0])]
+    show(f"Share of the read bandwidth, and speed over {DENSE}", header, rows)
 
 
 def compare_paths(shape: tuple[int, int], tokens: list[int], rounds: int) -> None:
@@ -168,7 +160,7 @@ def time_a_call(rounds: int) -> None:
 
 def main(arguments: list[str] | None = None) -> None:
     parts = ["peers", "types", "paths", "call"]
-    parser = argparse.ArgumentParser(prog="python -m benchmarks cpu", description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, epilog=cpu_peers.HOW_TO_ADD)
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
     parser.add_argument("--threads", nargs="+", type=int, help="default: 1 and 2")
     parser.add_argument("--rounds", type=int, help="the best of this many counts; default: 5")
@@ -177,13 +169,13 @@ def main(arguments: list[str] | None = None) -> None:
     quick, rounds = options.quick, options.rounds or (2 if options.quick else 5)
 
     torch.manual_seed(0)
-    print(f"torch {torch.__version__}, {targets.choose()} kernels; set {cpu_peers.GGML_VARIABLE} to add llama.cpp")
+    print(f"torch {torch.__version__}, {targets.choose()} kernels; peers: {', '.join(cpu_peers.quantized_peers())}")
     for threads in options.threads or ([1] if quick else [1, 2]):
         torch.set_num_threads(threads)
         if "peers" in options.only:
             compare_peers(SHAPES[0:3:2] if quick else SHAPES, TOKENS, rounds)
         if "types" in options.only:
-            compare_types(["int3", "int4", "int8", "mxfp4", "fp8"] if quick else SCHEMES, SHAPES[0], rounds)
+            compare_types(["int3", "int4", "int8", "mxfp4", "fp8"] if quick else SCHEMES, SHAPES[: 2 - quick], rounds)
         if "paths" in options.only:
             compare_paths(
                 (2048, 4096) if quick else SHAPES[0], [32, 64, 128, 256] + [1024] * (not quick), min(rounds, 3)

@@ -20,6 +20,7 @@ Bind = Callable[[torch.Tensor], Call]
 Contender = Callable[[sailfin.QuantizedWeight, int], Bind]
 
 GGML_VARIABLE = "GGML_CPU_LIB"
+HOW_TO_ADD = f"To add peers, install onnxruntime and onnx, and set {GGML_VARIABLE} to a natively built libggml-cpu.so."
 GROUP = 32
 
 

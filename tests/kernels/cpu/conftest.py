@@ -32,8 +32,7 @@ def isa(request, monkeypatch):
     """Forces each instruction set, emulating those that this CPU lacks."""
     target = targets.TARGETS[request.param]
     if target.name not in targets.supported():
-        halves = targets.supported()[0] != "generic"
-        shape = (target.lanes, target.slot_bits)
-        target = Emulated(f"emulated_{target.name}", *shape, signed_bytes=target.signed_bytes, converts_halves=halves)
+        kept = {name: getattr(target, name) for name in ("lanes", "slot_bits", "registers", "signed_bytes")}
+        target = Emulated(f"emulated_{target.name}", **kept, converts_halves=targets.supported() != ["generic"])
         monkeypatch.setitem(targets.TARGETS, target.name, target)
     monkeypatch.setenv(targets.ISA_VARIABLE, target.name)

@@ -40,6 +40,7 @@ def assembly(triple, cpu, emitter, *settings):
     [
         ("avx512", X86, "sapphirerapids", r"vpdpbusd.*zmm"),
         ("avx512", X86, "znver4", r"vpdpbusd.*zmm"),
+        ("avxvnni", X86, "alderlake", r"vpdpbusd.*ymm"),
         ("avx2", X86, "znver3", r"vpmaddwd.*ymm"),
         ("neon", ARM, "generic", r"sdot"),
     ],
@@ -48,7 +49,7 @@ def assembly(triple, cpu, emitter, *settings):
 def test_tiles_use_the_dot_instruction_and_on_x86_stay_in_registers(name, triple, cpu, product, scalar, group):
     variant = Variant(Coding(targets.TARGETS[name], SCALARS[scalar]), group, torch.float16, None)
     text = assembly(triple, cpu, Variant.multiply, variant, TILE_ROWS)
-    assert len(re.findall(product, text)) == 128
+    assert len(re.findall(product, text)) == (64 if name == "avxvnni" else 128)
     assert not re.search(r"mm\d+, \S*\(%rsp\)", text)
 
 
