@@ -13,6 +13,7 @@ from .convert import convert, quantize
 from .inspect import inspect
 from .run import run
 from .terminal import LogLines, say
+from .warmup import warmup
 
 app = typer.Typer(
     help="Run, quantize, convert and inspect weight-only quantized language models.",
@@ -26,6 +27,7 @@ app.command()(run)
 app.command()(quantize)
 app.command()(convert)
 app.command()(inspect)
+app.command()(warmup)
 
 
 def _print_version(wanted: bool) -> None:

@@ -12,6 +12,7 @@ from transformers import PreTrainedModel
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
+from ... import triton_guard
 from ...checkpoint.folder import naming
 from ...checkpoint.progress import Progress, tracked
 from ...checkpoint.reader import Checkpoint
@@ -98,7 +99,7 @@ class SailfinQuantizer(HfQuantizer):
             model.set_submodule(owner, LoopedExperts(model.get_submodule(owner).original))
         model.to(job.device)
         for place in tracked(placement.places, job.progress):
-            with naming(place.module):
+            with naming(place.module), triton_guard.avoided():
                 layers = _layers(place, job, dtype)
             for path, layer in zip(place.paths, layers, strict=True):
                 parent, _, name = path.rpartition(".")
