@@ -1,6 +1,7 @@
 """How a panel of 32 outputs stores its codes, and the decoder that reads them.
 
-A panel is rows of 32 words, one for each output. A word is cut into the slots that the target's `dot` multiplies.
+A panel is two or four strands of outputs. Each strand runs through all panels as a stream of its own, since one core
+reads several streams faster than one. It is rows of words, one for each output, cut into the slots that `dot` takes.
 Each slot carries a piece of the output's bit stream, and continues in the same slot of the next row until a code
 ends with it. For 3 bits in 16-bit slots, with codes numbered as inputs:
 
@@ -28,16 +29,14 @@ INTEGER_DTYPES = {8: torch.uint8, 16: torch.int16, 32: torch.int32}
 
 
 def to_panels(rows: torch.Tensor, panels: torch.Tensor) -> None:
-    """Copies [N, ...] into [panels, ..., PANEL], leaving the outputs past N as they are."""
-    whole, rest = divmod(len(rows), PANEL)
-    panels = panels.movedim(-1, 1)
-    panels[:whole] = rows[: whole * PANEL].unflatten(0, (whole, PANEL))
-    if rest:
-        panels[whole, :rest] = rows[-rest:]
+    """Copies [N, ...] into a view with the axes [panel, strand, output, ...]."""
+    if padding := -len(rows) % PANEL:
+        rows = torch.cat([rows, rows.new_zeros(padding, *rows.shape[1:])])
+    panels.copy_(rows.unflatten(0, panels.shape[:3]))
 
 
 def from_panels(panels: torch.Tensor, outputs: int) -> torch.Tensor:
-    return panels.movedim(-1, 1).clone(memory_format=torch.contiguous_format).flatten(0, 1)[:outputs]
+    return panels.clone(memory_format=torch.contiguous_format).flatten(0, 2)[:outputs]
 
 
 @dataclass(frozen=True)
@@ -65,6 +64,11 @@ class Coding:
         return self.slots * self.slot_bits // 8
 
     @property
+    def strand(self) -> int:
+        """Outputs in a strand."""
+        return max(self.target.lanes, 8)
+
+    @property
     def period(self) -> int:
         """The fewest codes that fill whole slots."""
         return self.slot_bits // math.gcd(self.scalar.bits, self.slot_bits)
@@ -78,23 +82,28 @@ class Coding:
         """The input in each slot of each result of `decode`."""
         return torch.arange(inputs, device="cpu").view(-1, self.slots, self.period).mT.flatten().tolist()
 
-    def panel_bytes(self, inputs: int) -> int:
-        return PANEL * inputs * self.scalar.bits // 8
+    def strand_bytes(self, inputs: int) -> int:
+        return self.strand * inputs * self.scalar.bits // 8
 
     def pack(self, codes: torch.Tensor, section: torch.Tensor) -> None:
         panels = self._named_axes(section, codes.shape[1])
-        to_panels(bits.reinterpret(codes, panels.dtype).unflatten(1, panels.shape[1:-1]), panels)
+        to_panels(bits.reinterpret(codes, panels.dtype).unflatten(1, panels.shape[3:]), panels)
 
     def unpack(self, section: torch.Tensor, outputs: int, inputs: int) -> torch.Tensor:
         panels = self._named_axes(section, bits.word_count(inputs, self.scalar.bits))
         return bits.reinterpret(from_panels(panels, outputs).flatten(1), torch.int32)
 
     def _named_axes(self, section: torch.Tensor, words: int) -> torch.Tensor:
-        """[panel, period, slot, row, output]. Where a period is one row its slots move together, which is faster."""
+        """[panel, strand, output, period, slot, row]. Where a period is one row, its slots move faster as one."""
         rows = self.period * self.scalar.bits // self.slot_bits
         slots, width = (1, 8 * self.word_bytes) if rows == 1 else (self.slots, self.slot_bits)
-        periods = words * 32 // (rows * slots * width)
-        return section.view(INTEGER_DTYPES[width]).view(-1, periods, rows, PANEL, slots).permute(0, 1, 4, 2, 3)
+        stored = (PANEL // self.strand, -1, words * 32 // (rows * slots * width), rows, self.strand, slots)
+        return section.view(INTEGER_DTYPES[width]).view(stored).permute(1, 0, 4, 2, 5, 3)
+
+    def locate(self, words: Address, strand_stride: Value, output: Value | int) -> Address:
+        """From a row's first word to that of another output of the panel."""
+        strand = output // self.strand
+        return words + strand_stride * strand + (output - strand * self.strand) * self.word_bytes
 
     @cached_property
     def _table(self) -> list[int]:
@@ -127,14 +136,14 @@ class Coding:
         if self.uses_floats:
             # The sign stays on top, and the rest moves under the unused high bits of a float16's exponent.
             row, byte = divmod(index, 2)
-            halves = (words + (row * PANEL * 2 + byte - 1)).load(I16, self.target.lanes)
+            halves = (words + (row * self.strand * 2 + byte - 1)).load(I16, self.target.lanes)
             spare = 5 - self.scalar.exponent_bits
             return self.target.from_half(halves.shift_in_sign(spare) & (0x8000 | 0x7F00 >> spare))
         row, start = divmod(index * self.scalar.bits, self.slot_bits)
         width = min(self.scalar.bits, self.slot_bits - start)
-        codes = self._field(words + row * PANEL * 4, start, width, 0)
+        codes = self._field(words + row * self.strand * 4, start, width, 0)
         if width < self.scalar.bits:
-            codes |= self._field(words + (row + 1) * PANEL * 4, 0, self.scalar.bits - width, width)
+            codes |= self._field(words + (row + 1) * self.strand * 4, 0, self.scalar.bits - width, width)
         if self.scalar.is_float:
             return self.target.lookup(self._table, codes)
         return codes.view(I8) ^ 0x80 if self.offset else codes

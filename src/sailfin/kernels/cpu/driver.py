@@ -21,7 +21,7 @@ PLAN = jit.record(
 )
 SEGMENT = jit.record(
     "spans span_count span_bytes prepared prepare multiply_row multiply_tile "
-    "codes codes_stride scales scales_stride zeros zeros_stride"
+    "codes codes_stride strand_stride scales scales_stride zeros zeros_stride"
 )
 JOB = jit.record("plan weights x out rows dtype item_bytes prepared staging preparers row_parts column_parts")
 SPAN_BYTES, SEGMENT_BYTES, JOB_BYTES = SPAN.itemsize, SEGMENT.itemsize, JOB.itemsize
@@ -117,9 +117,10 @@ def prepare_rows(address: int, task: int) -> int:
 
 
 @jit.helper
-def panel_streams(segment: Any, weights: int, panel: int) -> tuple[int, int, int]:
+def panel_streams(segment: Any, weights: int, panel: int) -> tuple[int, int, int, int]:
     return (
         weights + segment.codes + panel * segment.codes_stride,
+        segment.strand_stride,
         weights + segment.scales + panel * segment.scales_stride,
         weights + segment.zeros + panel * segment.zeros_stride,
     )

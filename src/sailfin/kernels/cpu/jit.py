@@ -20,7 +20,7 @@ from .vectors import I8, I32, I64, VOID, Code, Value
 
 logger = logging.getLogger(__name__)
 
-_NATIVE_ARGUMENTS = 9  # the most that an emitter takes
+_NATIVE_ARGUMENTS = 10  # the most that an emitter takes
 
 _emitters: dict[str, Callable[..., None]] = {}
 
@@ -82,8 +82,8 @@ def native(emitter: Callable[..., None], *settings: Any) -> Any:
     key = f"{emitter.__name__}_{hashlib.sha256(repr(settings).encode()).hexdigest()[:16]}"
     _emitters[key] = functools.partial(emitter, *settings)
 
-    def function(a: int, b: int, c: int, d: int, e: int, f: int, g: int, h: int, i: int) -> int:
-        _emit(key, (a, b, c, d, e, f, g, h, i))
+    def function(a: int, b: int, c: int, d: int, e: int, f: int, g: int, h: int, i: int, j: int) -> int:
+        _emit(key, (a, b, c, d, e, f, g, h, i, j))
         return 0
 
     return _compile(numba.cfunc, function, key)

@@ -36,7 +36,7 @@ class Part:
     def panel_bytes(self) -> dict[str, int]:
         groups = bits.ceil_div(self.inputs, self.group_size)
         tables = {name: PANEL * groups * dtype.itemsize for name in _TABLES if (dtype := getattr(self.variant, name))}
-        return tables | {"codes": self.variant.coding.panel_bytes(self.inputs)}
+        return tables | {"codes": PANEL * self.inputs * self.variant.coding.scalar.bits // 8}
 
     def spans(self, first_column: int, block: int) -> np.ndarray:
         found = []
@@ -44,7 +44,7 @@ class Part:
             end = min(start + self.group_size, self.inputs)
             for column in range(start - start % block, end, LONGEST_SPAN):
                 blocks = bits.ceil_div(min(LONGEST_SPAN, end - column), block)
-                found.append((first_column + column, self.variant.coding.panel_bytes(column), group, blocks))
+                found.append((first_column + column, self.variant.coding.strand_bytes(column), group, blocks))
         return np.array(found, SPAN)
 
 
@@ -134,7 +134,7 @@ class Layout:
         return buffer[self.sections[name]].view(dtype)
 
     def _table(self, buffer: torch.Tensor, name: str, dtype: torch.dtype) -> torch.Tensor:
-        return self._vector(buffer, name, dtype).view(self.panels, -1, PANEL)
+        return self._vector(buffer, name, dtype).view(self.panels, 1, -1, PANEL).mT
 
     @cached_property
     def _row_program(self) -> Program:
@@ -161,6 +161,8 @@ class Layout:
             segment["multiply_tile"] = jit.native(Variant.multiply, variant, height).address
             for name, size in part.panel_bytes().items():
                 segment[name], segment[f"{name}_stride"] = starts[f"{name}{index}"], size
+            segment["codes_stride"] = variant.coding.strand_bytes(part.inputs)
+            segment["strand_stride"] = self.panels * segment["codes_stride"]
             arrays.append(spans)
             column += part.inputs
             row_bytes += driver.prepared_bytes(len(spans), span_bytes)

@@ -26,11 +26,13 @@ SPAN = np.dtype([(name, np.int32) for name in ("column", "codes", "group", "bloc
 STEP, START, CORRECTION, HEADER_BYTES = 0, 4, 8, 16
 
 CACHE_LINE = 64
+TABLE_LOOKAHEAD = 1024  # bytes
 FRACTION_BITS = 14  # under the leading bit of a span's largest value
 SMALLEST_STEP_EXPONENT = -80  # keeps denormals, which are slow and may be flushed, out of the sums
 ROUNDING = 1.5 * 2**23  # adding this leaves the nearest integer in a float's low bits
 
 Cell = tuple[int, int, int]  # one vector of sums: its row, its first output and its plane of x
+Columns = dict[int, Address]  # the codes of each vector of outputs, by its first output
 
 
 def _span_field(spans: Value, index: Value, name: str) -> Value:
@@ -68,8 +70,8 @@ class Variant:
 
     @property
     def _lookahead(self) -> int:
-        """How many bytes ahead to prefetch: wider vectors go through them sooner."""
-        return 512 * self.coding.target.lanes
+        """How many bytes ahead to prefetch in each strand. Wider vectors go through a panel sooner."""
+        return 512 * self.coding.strand // (PANEL // self.coding.strand)
 
     def _blocks(self, spans: Value, index: Value) -> Value | int:
         return 1 if self.small_group else _span_field(spans, index, "blocks")
@@ -130,6 +132,7 @@ class Variant:
         span_bytes: Value,
         row_bytes: Value,
         codes: Value,
+        strand_stride: Value,
         scales: Value,
         zeros: Value,
         sums: Value,
@@ -146,11 +149,13 @@ class Variant:
             blocks, group = self._blocks(spans, index), _span_field(spans, index, "group")
             for table, dtype in ((scales, self.scales), (zeros, self.zeros)):
                 if dtype:
-                    (table.address() + group * (PANEL * dtype.itemsize) + self._lookahead // 4).prefetch()
+                    (table.address() + group * (PANEL * dtype.itemsize) + TABLE_LOOKAHEAD).prefetch()
 
             with code.loop(PANEL // width) as part:
                 first = part * width
-                products = self._span_products(code, headers, words + first * self.coding.word_bytes, blocks, width)
+                part_words = self.coding.locate(words, strand_stride, first)
+                columns = {n: self.coding.locate(part_words, strand_stride, n) for n in outputs}
+                products = self._span_products(code, headers, columns, blocks)
                 entry = group.to(I64) * PANEL + first
                 scale = {n: self._table(scales, self.scales, entry + n) for n in outputs}
                 zero = {n: self._table(zeros, self.zeros, entry + n) for n in outputs}
@@ -165,20 +170,21 @@ class Variant:
                         place.store(product.times_plus(scale[n], place.load(F32, lanes)))
 
     def _span_products(
-        self, code: Code, headers: list[Address], words: Address, blocks: Value | int, width: int
+        self, code: Code, headers: list[Address], columns: Columns, blocks: Value | int
     ) -> dict[tuple[int, int], Value]:
         """The inner loop. Returns float32 vectors by row and first output."""
         coding, target, lanes = self.coding, self.coding.target, self.coding.target.lanes
-        outputs, element = range(0, width, lanes), F32 if coding.uses_floats else I32
+        element = F32 if coding.uses_floats else I32
         totals = {}
-        for row, n, plane in itertools.product(range(len(headers)), outputs, range(self.planes)):
+        for row, n, plane in itertools.product(range(len(headers)), columns, range(self.planes)):
             starts = coding.offset and plane == 0
             start = (headers[row] + START).load(I32) if starts else code.constant(element, [0])
             totals[row, n, plane] = Variable(start.spread(lanes))
 
         with code.loop(blocks) as block:
             x = [header + HEADER_BYTES + block * self.block_bytes for header in headers]
-            block_words, steps = words + block * coding.panel_bytes(self.block), range(self.block // coding.slots)
+            block_words = {n: words + block * coding.strand_bytes(self.block) for n, words in columns.items()}
+            steps = range(self.block // coding.slots)
             if target.short_sums:
                 self._add_through_short_sums(totals, x, block_words, steps)
             else:
@@ -187,7 +193,7 @@ class Variant:
                     total.value = sums[cell]
 
         products = {}
-        for row, n in itertools.product(range(len(headers)), outputs):
+        for row, n in itertools.product(range(len(headers)), columns):
             product = totals[row, n, 0].value
             if self.planes == 2:
                 product += totals[row, n, 1].value << 8
@@ -195,26 +201,25 @@ class Variant:
         return products
 
     def _add_products(
-        self, sums: dict[Cell, Value], x: list[Address], words: Address, steps: range
+        self, sums: dict[Cell, Value], x: list[Address], words: Columns, steps: range
     ) -> dict[Cell, Value]:
         """Each step decodes one code from every slot, and multiplies it into every row."""
-        coding, outputs = self.coding, sorted({n for _, n, _ in sums})
-        width, row_bytes = len(outputs) * coding.target.lanes, PANEL * coding.word_bytes
+        coding = self.coding
         for step in steps:
             # Spread over the steps, since a burst of prefetches overflows the cache's queue of misses.
-            start, end = (coding.panel_bytes(coding.slots * index) for index in (step, step + 1))
-            for line in range(bits.round_up(start, CACHE_LINE), end, CACHE_LINE):
-                if line % row_bytes < width * coding.word_bytes:
-                    (words + (self._lookahead + line)).prefetch()
-            weights = {n: coding.decode(words + n * coding.word_bytes, step) for n in outputs}
+            start, end = (coding.strand_bytes(coding.slots * index) for index in (step, step + 1))
+            for line, n in itertools.product(range(bits.round_up(start, CACHE_LINE), end, CACHE_LINE), words):
+                if n % coding.strand == 0:
+                    (words[n] + (self._lookahead + line)).prefetch()
+            weights = {n: coding.decode(words[n], step) for n in words}
             for row, plane in itertools.product(range(len(x)), range(self.planes)):
                 inputs = coding.target.broadcast(x[row] + plane * self.block, step)
-                for n in outputs:
+                for n in words:
                     sums[row, n, plane] = coding.target.dot(sums[row, n, plane], weights[n], inputs)
         return sums
 
     def _add_through_short_sums(
-        self, totals: dict[Cell, Variable], x: list[Address], words: Address, steps: range
+        self, totals: dict[Cell, Variable], x: list[Address], words: Columns, steps: range
     ) -> None:
         """Takes as many steps as cannot overflow 16 bits, and then weighs both planes into the 32-bit totals."""
         safe_steps = ((1 << 15) - 1) // (2 * 128 * self.coding.largest_decoded)
@@ -232,6 +237,7 @@ class Variant:
         spans: Value,
         count: Value,
         codes: Value,
+        strand_stride: Value,
         scales: Value,
         zeros: Value,
         factors: Value,
@@ -247,13 +253,14 @@ class Variant:
             code.loop(PANEL // lanes) as part,
         ):
             group, first = _span_field(spans, index, "group").to(I64), part * lanes
-            words = codes.address() + _span_field(spans, index, "codes") + block * coding.panel_bytes(self.block)
+            words = codes.address() + _span_field(spans, index, "codes") + block * coding.strand_bytes(self.block)
+            words = coding.locate(words, strand_stride, first)
             block_places = places.address() + _span_field(spans, index, "column") * 4 + block * (4 * self.block)
             scale = self._table(scales, self.scales, group * PANEL + first)
             factor = (factors.address() + first * 4).load(F32, lanes)
             zero = self._table(zeros, self.zeros, group * PANEL + first) if self.zeros else coding.scalar.default_zero
             for step in range(self.block // coding.slots):
-                for slot, values in enumerate(coding.values(words + first * coding.word_bytes, step)):
+                for slot, values in enumerate(coding.values(words, step)):
                     column = order[step * coding.slots + slot]
                     row = (block_places + 4 * column).load(I32).to(I64)
                     if self._pairs_groups:
