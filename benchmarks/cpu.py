@@ -30,7 +30,8 @@ ROTATED_BYTES = 200e6  # copies of a large weight add up to this, so that a few 
 CACHED_BYTES = 1e6  # a weight under this stays in cache
 SAMPLE_SECONDS = 2e-3
 SPIN_SECONDS = 0.06  # until the last contender's idle threads stop spinning
-OURS, DENSE, READING = "Sailfin", "dense bfloat16", "only reading"
+OURS, DENSE = "Sailfin", "dense bfloat16"
+READERS = {f"{streams}-stream read": functools.partial(cpu_peers.reading, streams) for streams in (1, 4)}
 
 
 def weight_of(scheme: str, outputs: int, inputs: int, **options: Any) -> sailfin.QuantizedWeight:
@@ -49,6 +50,8 @@ def best_times(calls: dict[str, Call], rounds: int) -> dict[str, float]:
     """Seconds, interleaved in random order. One thread is timed by its CPU time, which other processes disturb less."""
     threaded = torch.get_num_threads() > 1
     clock, best = time.perf_counter if threaded else time.thread_time, dict.fromkeys(calls, math.inf)
+    for call in calls.values():
+        call()  # compiles
     for _ in range(rounds):
         for name in random.sample(list(calls), len(calls)):
             time.sleep(SPIN_SECONDS * threaded)
@@ -71,6 +74,10 @@ def layer_times(layers: dict[str, tuple[Bind, int]], x: torch.Tensor, rounds: in
 def build(contenders: dict[str, Any], weight: sailfin.QuantizedWeight, copies: int) -> dict[str, tuple[Bind, int]]:
     counts = dict.fromkeys(contenders, copies) | {DENSE: bits.ceil_div(copies, 3)}
     return {name: (make(weight, counts[name]), counts[name]) for name, make in contenders.items()}
+
+
+def bandwidth_share(times: dict[str, float]) -> str:
+    return " / ".join(f"{times[name] / times[OURS]:.0%}" for name in READERS)
 
 
 def error(bind: Bind, weight: sailfin.QuantizedWeight, x: torch.Tensor) -> float:
@@ -96,22 +103,26 @@ def compare_peers(shapes: list[tuple[int, int]], tokens: list[int], rounds: int)
     rows, ratios = [], defaultdict(list)
     for outputs, inputs in shapes:
         weight = weight_of("int4", outputs, inputs, symmetric=True)
-        built = functools.cache(functools.partial(build, contenders | {READING: cpu_peers.reading}, weight))
+        built = functools.cache(functools.partial(build, contenders | READERS, weight))
         for count in tokens:
             layers = built(copies_of(weight) if count <= 4 else 1)
             times = layer_times(layers, torch.randn(count, inputs), rounds)
             if levels := [times.pop(name) for name in list(times) if name.startswith("ONNX")]:
                 times["ONNX Runtime, fastest level"] = min(levels)
-            ours, reading = times.pop(OURS), times.pop(READING)
+            ours, share = times[OURS], bandwidth_share(times)
+            times = {name: seconds for name, seconds in times.items() if name != OURS and name not in READERS}
             for name, seconds in times.items():
                 ratios[name].append(seconds / ours)
             cells = [f"{values[-1]:.2f}" for values in ratios.values()]
-            rows.append(
-                [f"{outputs}x{inputs}", count, f"{ours * 1e6:.1f}", *cells, f"{reading / ours:.2f}" * (count == 1)]
-            )
+            share *= count == 1 and weight.nbytes >= CACHED_BYTES
+            rows.append([f"{outputs}x{inputs}", count, f"{ours * 1e6:.1f}", *cells, share])
     for label, summary in (("geometric mean", statistics.geometric_mean), ("worst", min)):
         rows.append([label, "", "", *(f"{summary(values):.2f}" for values in ratios.values()), ""])
-    show("int4 in groups of 32: time over Sailfin's", ["shape", "tokens", "Sailfin, us", *ratios, READING], rows)
+    show(
+        "int4 in groups of 32: time over Sailfin's",
+        ["shape", "tokens", "Sailfin, us", *ratios, " / ".join(READERS)],
+        rows,
+    )
 
 
 def compare_types(schemes: list[str], shapes: list[tuple[int, int]], rounds: int) -> None:
@@ -119,14 +130,14 @@ def compare_types(schemes: list[str], shapes: list[tuple[int, int]], rounds: int
     for scheme in schemes:
         weights, cells = [weight_of(scheme, *shape) for shape in shapes], [scheme]
         for weight in weights:
-            layers = build({OURS: cpu_peers.ours, READING: cpu_peers.reading}, weight, copies_of(weight))
+            layers = build({OURS: cpu_peers.ours, **READERS}, weight, copies_of(weight))
             times = layer_times(layers, torch.randn(1, weight.shape[1]), 2 * rounds)
-            cells.append(f"{weight.nbytes / times[OURS] / 1e9:.1f} GB/s, {times[READING] / times[OURS]:.0%}")
+            cells.append(f"{weight.nbytes / times[OURS] / 1e9:.1f} GB/s, {bandwidth_share(times)}")
         contenders = {OURS: functools.partial(cpu_peers.ours, dtype=torch.bfloat16), DENSE: cpu_peers.dense}
         times = layer_times(build(contenders, weights[0], 1), torch.randn(256, shapes[0][1]), bits.ceil_div(rounds, 2))
         rows.append([*cells, f"{times[OURS] * 1e3:.1f} ms, {times[DENSE] / times[OURS]:.2f}x"])
     header = ["type", *(f"1 token, {n}x{k}" for n, k in shapes), "256 tokens, {}x{}".format(*shapes[0])]
-    show(f"Share of the read bandwidth, and speed over {DENSE}", header, rows)
+    show(f"Share of the bandwidth of a {' / '.join(READERS)}, and speed over {DENSE}", header, rows)
 
 
 def compare_paths(shape: tuple[int, int], tokens: list[int], rounds: int) -> None:

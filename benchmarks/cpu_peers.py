@@ -8,8 +8,10 @@ import functools
 import importlib.util
 import os
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+import numba
 import numpy as np
 import torch
 
@@ -61,7 +63,8 @@ def onnx_runtime(level: int, weight: sailfin.QuantizedWeight, copies: int) -> Bi
     sizes = {"K": inputs, "N": outputs, "bits": 4, "block_size": GROUP, "accuracy_level": level}
     nodes, constants, results = [], [], []
     for i in range(copies):
-        constants += [numpy_helper.from_array(codes, f"w{i}")]
+        # Equal copies would be merged into one that stays in cache.
+        constants += [numpy_helper.from_array(np.roll(codes, copies - 1 - i), f"w{i}")]
         constants += [numpy_helper.from_array(weight.scales.float().numpy(), f"s{i}")]
         nodes += [helper.make_node("MatMulNBits", ["x", f"w{i}", f"s{i}"], [f"y{i}"], domain="com.microsoft", **sizes)]
         results += [helper.make_tensor_value_info(f"y{i}", TensorProto.FLOAT, ["M", outputs])]
@@ -130,10 +133,21 @@ class LlamaCpp:
         self.c("ggml_backend_free", self.backend)
 
 
-def reading(weight: sailfin.QuantizedWeight, copies: int) -> Bind:
-    """The limit at one token: only reading as many bytes as the weight is stored in."""
-    memory = torch.from_numpy(np.ones(copies * weight.nbytes // 4, np.float32))  # NumPy's huge pages read fastest
-    return lambda x: memory.sum
+@numba.njit(nogil=True)
+def _read(streams: tuple[np.ndarray, ...]) -> int:
+    total = 0
+    for index in range(len(streams[0])):
+        for stream in streams:
+            total += stream[index]
+    return total
+
+
+def reading(streams: int, weight: sailfin.QuantizedWeight, copies: int) -> Bind:
+    """The limit at one token: only reading the stored bytes, from huge pages, in so many streams a thread."""
+    threads = torch.get_num_threads()
+    memory = np.ones((threads, streams, copies * weight.nbytes // (8 * streams * threads)), np.int64)
+    shares, each = list(map(tuple, memory)), ThreadPoolExecutor(threads).map if threads > 1 else map
+    return lambda x: lambda: sum(each(_read, shares))
 
 
 def quantized_peers() -> dict[str, Contender]:

@@ -1,34 +1,32 @@
-"""The disk cache, in fresh processes that run a copy of the package."""
+"""The disk cache."""
 
 import os
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import numba
 
-import sailfin
-from sailfin.kernels.cpu import jit
+from sailfin.kernels.cpu import jit, vectors
 
 SCRIPT = """
-from sailfin.kernels.cpu import jit, rows, targets
-print(jit.native(rows.finish, targets.TARGETS["generic"]).cache_hits)
+from installed import jit
+def store(code, address):
+    address.address().store(address)
+print(jit.native(store).cache_hits)
 """
 
 
 def test_code_is_cached_when_the_package_folder_cannot_be_written(tmp_path):
-    package = tmp_path / "site" / "sailfin"
-    shutil.copytree(Path(sailfin.__file__).parent, package, ignore=shutil.ignore_patterns("__pycache__"))
-    (package / "kernels" / "cpu" / "__pycache__").touch()  # unlike permissions, this also stops root
+    """On a copy of only the modules that compile, which spares the new processes importing torch."""
+    (package := tmp_path / "installed").mkdir()
+    for module in (jit, vectors):
+        shutil.copy(module.__file__, package)
+    (package / "__pycache__").touch()  # unlike permissions, this also stops root
     environment = {name: value for name, value in os.environ.items() if name != "NUMBA_CACHE_DIR"}
-    environment |= {"PYTHONPATH": str(package.parent), "HOME": str(tmp_path), "XDG_CACHE_HOME": str(tmp_path / "cache")}
-
-    def cache_hits():
-        result = subprocess.run([sys.executable, "-c", SCRIPT], env=environment, capture_output=True, check=True)
-        return int(result.stdout)
-
-    assert [cache_hits(), cache_hits()] == [0, 1]
+    environment |= {"HOME": str(tmp_path), "XDG_CACHE_HOME": str(tmp_path / "cache")}
+    command = [sys.executable, "-c", SCRIPT]
+    assert [int(subprocess.check_output(command, env=environment, cwd=tmp_path)) for _ in range(2)] == [0, 1]
 
 
 def test_a_damaged_or_missing_cache_only_costs_a_compile(tmp_path, monkeypatch, caplog):
