@@ -23,3 +23,8 @@ class KernelError(SailfinError, RuntimeError):
 
 class CheckpointError(SailfinError, ValueError):
     """A model folder is missing, damaged, unsupported or cannot be written."""
+
+
+def last_line(error: Exception) -> str:
+    """Where a compiler's long message names the cause."""
+    return (str(error).strip() or type(error).__name__).splitlines()[-1]

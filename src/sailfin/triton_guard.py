@@ -1,13 +1,29 @@
 """Triton for work that torch can also do, more slowly."""
 
+import contextlib
 import importlib
 import logging
+from collections.abc import Iterator
+from contextvars import ContextVar
 from typing import Any
 
 import torch
 
+from .errors import last_line
+
 logger = logging.getLogger(__name__)
 _failed: set[str] = set()
+_avoided = ContextVar("avoided", default=False)
+
+
+@contextlib.contextmanager
+def avoided() -> Iterator[None]:
+    """Leaves the work to torch: for loading, where compiling would take longer than it saves."""
+    token = _avoided.set(True)
+    try:
+        yield
+    finally:
+        _avoided.reset(token)
 
 
 def attempt(module: str, function: str, *arguments: Any) -> bool:
@@ -16,7 +32,7 @@ def attempt(module: str, function: str, *arguments: Any) -> bool:
     Triton may be absent, lack a C compiler or not know the GPU. Each function says so once.
     """
     device = arguments[0].device
-    if device.type != "cuda" or function in _failed:
+    if device.type != "cuda" or function in _failed or _avoided.get():
         return False
     try:
         with torch.cuda.device(device):
@@ -25,7 +41,6 @@ def attempt(module: str, function: str, *arguments: Any) -> bool:
         raise
     except Exception as error:
         _failed.add(function)
-        reason = (str(error).strip() or type(error).__name__).splitlines()[-1]
-        logger.warning("%s.%s falls back to torch, because Triton failed: %s", module, function, reason)
+        logger.warning("%s.%s falls back to torch, because Triton failed: %s", module, function, last_line(error))
         return False
     return True

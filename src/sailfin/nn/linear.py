@@ -8,7 +8,7 @@ from torch.compiler import is_compiling
 
 from .. import ops
 from ..errors import InputError, SailfinError, WeightError
-from ..kernels.packed import pack
+from ..kernels.packed import Layout, pack
 from ..state import HEADER, from_state, to_state
 from ..weight import FLOAT_DTYPES, QuantizedWeight
 
@@ -48,6 +48,11 @@ class Linear(torch.nn.Module):
         self._layout.multiply(packed, x, out, x.numel() // self.in_features)
         torch.autograd.graph.increment_version(out)
         return out
+
+    @property
+    def layout(self) -> Layout:
+        """How the weight is packed, which decides the kernels that it needs."""
+        return self._layout
 
     def export(self) -> QuantizedWeight:
         """The weight that the layer was given, bit for bit, on the layer's device."""

@@ -103,24 +103,24 @@ class Decoder(Program):
             return self.fma(value, self.entry_pair(scale_entry), offset)
         return self.multiply(value, self.entry_pair(scale_entry)) if scaled else value
 
-    def field(self, pair: int) -> tuple[str, int]:
-        """A word with this pair's codes at the same offset in both halves, and that offset."""
+    def field(self, pair: int, room: int) -> tuple[str, int]:
+        """A word with this pair's codes in the lowest `room` bits of its halves, and their offset there."""
         width = self.codec.scalar.bits
         index, offset = divmod(pair * width, 16)
-        if offset + width <= 16:
-            return self.codes[index], offset
-        low, high = self.shift_left(self.codes[index], -offset), self.shift_left(self.codes[index + 1], 16 - offset)
-        return self.logic(SELECT, low, high, both_halves((1 << 16 - offset) - 1)), 0
+        # One shift serves all the codes that it brings into the room.
+        shift = 0
+        for start in range(offset % width, offset + 1, width):
+            shift = start if start - shift + width > room else shift
+        word = self.shift_left(self.codes[index], -shift)
+        if offset + width > 16:
+            rest = self.shift_left(self.codes[index + 1], 16 - shift)
+            word = self.logic(SELECT, word, rest, both_halves((1 << 16 - shift) - 1))
+        return word, offset - shift
 
     def integer_value(self, pair: int, zero: str | None) -> str:
         """Exactly code - zero: a code in the mantissa of a power of two, with the right exponent, is their sum."""
         scalar, activation = self.codec.scalar, self.activation
-        word, offset = self.field(pair)
-        # One shift serves all the codes that it brings within the mantissa.
-        window = max(1, activation.mantissa_bits // scalar.bits) * scalar.bits
-        word, offset = self.shift_left(word, -(offset - offset % window)), offset % window
-        if offset + scalar.bits > activation.mantissa_bits:
-            word, offset = self.shift_left(word, -offset), 0
+        word, offset = self.field(pair, activation.mantissa_bits)
         base = 2.0 ** (activation.mantissa_bits - offset)
         if scalar.bits > activation.mantissa_bits:
             # The top bit does not fit: it picks between subtracting the base once and twice.
@@ -137,7 +137,7 @@ class Decoder(Program):
 
     def float_value(self, pair: int) -> str:
         scalar = self.codec.scalar
-        word, offset = self.field(pair)
+        word, offset = self.field(pair, 16)
         lowest = self.activation.mantissa_bits - scalar.mantissa_bits
         signs = self.op("and.b32", self.shift_left(word, 16 - scalar.bits - offset), SIGNS)
         magnitude_mask = both_halves((1 << scalar.bits - 1) - 1 << lowest)

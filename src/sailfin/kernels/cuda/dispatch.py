@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import torch
 
-from ...errors import KernelError
+from ...errors import KernelError, last_line
 from .. import panels
 from . import tiles
 from .call import Call
@@ -50,7 +50,7 @@ def first_call(layout: Layout, buffer: torch.Tensor, x: torch.Tensor, out: torch
             except torch.OutOfMemoryError:
                 raise
             except Exception as error:
-                reason = (str(error).strip() or type(error).__name__).splitlines()[-1]
+                reason = last_line(error)
                 if os.environ.get(FORCE):
                     raise KernelError(f"the {path} kernel cannot run: {reason}") from error
                 failed_paths.add((gpu, path))

@@ -27,7 +27,8 @@ def apply_affine(even, odd, affine, row_scales, m, M, V: gl.constexpr):
     if V.scales_rows:
         row_scale = gl.load(row_scales + m, m < M)
         return even * even_factor * row_scale + even_bias, odd * odd_factor * row_scale + odd_bias
-    return even * even_factor + even_bias, odd * odd_factor + odd_bias
+    else:
+        return even * even_factor + even_bias, odd * odd_factor + odd_bias
 
 
 @gluon.constexpr_function

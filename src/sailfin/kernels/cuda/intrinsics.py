@@ -67,4 +67,5 @@ def stack(tensors):
     """2^n tensors -> one with n more axes of size 2, the lowest bit of their index first. No data moves."""
     if len(tensors) == 1:
         return tensors[0]
-    return gl.join(stack(tensors[: len(tensors) // 2]), stack(tensors[len(tensors) // 2 :]))
+    else:
+        return gl.join(stack(tensors[: len(tensors) // 2]), stack(tensors[len(tensors) // 2 :]))

@@ -45,9 +45,10 @@ def _float_values(codes, CODEC: tl.constexpr):
 def _entries(row, index, CODEC: tl.constexpr):
     if CODEC.entry_bytes == 1:
         return (tl.load(row + index).to(tl.int16) << _BYTE_SHIFT).to(tl.float16, bitcast=True).to(tl.float32)
-    if CODEC.entry_bytes == 2:
+    elif CODEC.entry_bytes == 2:
         return tl.load(row.to(tl.pointer_type(tl.float16)) + index).to(tl.float32)
-    return tl.load(row.to(tl.pointer_type(tl.float32)) + index)
+    else:
+        return tl.load(row.to(tl.pointer_type(tl.float32)) + index)
 
 
 @triton.jit

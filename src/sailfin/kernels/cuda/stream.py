@@ -48,14 +48,15 @@ def open_stream(packed, runs, first_output, N, V: gl.constexpr, RUN: gl.constexp
 @gluon.jit
 def _locate(stream, code_offset, table_offset, step, AHEAD: gl.constexpr, CODEC: gl.constexpr):
     """Addresses within step + AHEAD. The constant is added last, so that it becomes an offset in the load."""
-    step = (step + stream[2]).to(gl.uint32)
-    codes = stream[0] + code_offset + step.to(gl.int64) * CODEC.step_bytes + AHEAD * CODEC.step_bytes
+    turn = stream[2]
+    codes = stream[0] + (code_offset + turn * CODEC.step_bytes)
+    codes = codes + step.to(gl.int64) * CODEC.step_bytes + AHEAD * CODEC.step_bytes
     table = stream[1] + table_offset
     if CODEC.steps_per_row == 1:
-        table = table + step.to(gl.int64) * CODEC.row_bytes + AHEAD * CODEC.row_bytes
+        table = table + turn * CODEC.row_bytes + step.to(gl.int64) * CODEC.row_bytes + AHEAD * CODEC.row_bytes
     elif CODEC.steps_per_row > 1:
-        table += ((step + AHEAD) // CODEC.steps_per_row).to(gl.int64) * CODEC.row_bytes
-    return codes, table, step + AHEAD
+        table += ((step + turn + AHEAD).to(gl.uint32) // CODEC.steps_per_row).to(gl.int64) * CODEC.row_bytes
+    return codes, table, step + turn + AHEAD
 
 
 @gluon.constexpr_function
@@ -102,7 +103,7 @@ def _fetch(words, stream, step, AHEAD: gl.constexpr, last, CODEC: gl.constexpr):
 @gluon.constexpr_function
 def _copy_ptx(codec: Codec) -> str:
     """Copies a step to a slot as it is, 16 bytes a lane. Operands: codes, table, step, last, slot, lane."""
-    lines = ["{ .reg .pred past, p; setp.ge.s32 past, $3, $4; bar.warp.sync -1;"]
+    lines = ["{ .reg .pred past, p; setp.ge.s32 past, $3, $4;"]
     for source, size, target in (("$1", codec.step_bytes, 0), ("$2", codec.row_bytes, codec.step_bytes)):
         for at in range(0, size, 512):
             guard = f"setp.lt.s32 p, $6, {(size - at) // 16}; @p " * (size - at < 512)
@@ -175,6 +176,7 @@ def sweep(multiply: gl.constexpr, state, context, queue, stream, first, last, V:
         for step in range(first, last, STRIDE):
             execute(_wait_ptx(TILE), "", ())
             state = multiply(state, context, _take(offset, stream, CODEC), step, V, RUN)
+            execute("bar.warp.sync -1;", "", ())  # lanes read table entries that other lanes copy
             _copy(offset, stream, step, DEPTH * STRIDE, last, CODEC)
             execute("cp.async.commit_group;", "", ())
             offset = gl.where(offset == (DEPTH - 1) * SLOT, 0, offset + SLOT)

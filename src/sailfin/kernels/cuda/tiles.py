@@ -15,11 +15,12 @@ from .variant import MAX_SPLIT, Matmul, Tile, activation_of
 
 _FEW_TOKENS = (
     Tile("mma", 8, warps_n=1, rows=2, warps_k=8, registers=128),
+    Tile("mma", 8, warps_n=1, rows=2, warps_k=2, registers=128),
     Tile("mma", 8, warps_n=1, warps_k=8, stages=4, depth=4, registers=128),
-    Tile("mma", 8, warps_n=1, rows=2, warps_k=8, stages=3, depth=3, registers=128),
-    Tile("mma", 8, warps_n=2, rows=2, warps_k=4, stages=3, depth=3, registers=128),
+    Tile("mma", 8, warps_n=2, warps_k=4, stages=5, depth=5, registers=128),
+    Tile("mma", 8, warps_n=1, rows=2, warps_k=4, stages=3, depth=3, registers=128),
     Tile("mma", 16, warps_n=2, warps_k=4, stages=4, depth=4, registers=128),
-    Tile("mma", 16, warps_n=4, rows=2, warps_k=2, stages=3, depth=3, registers=128),
+    Tile("mma", 16, warps_n=2, rows=4, warps_k=2, stages=4, depth=4),
 )
 TILES = {
     "wgmma": (
@@ -27,6 +28,7 @@ TILES = {
         Tile("wgmma", 16, warps_n=4, rows=2, stages=6, depth=3, registers=136),
         Tile("wgmma", 32, warps_n=4, stages=4, depth=3, registers=104),
         Tile("wgmma", 64, warps_n=4, stages=3, depth=3, registers=104),
+        Tile("wgmma", 128, warps_n=4, stages=3, depth=3, registers=200),
         Tile("wgmma", 128, warps_n=8, stages=4, depth=3, registers=232),
         Tile("wgmma", 128, warps_n=8, stages=5, depth=4, registers=232, persistent=True),
         Tile("wgmma", 256, warps_n=8, stages=3, depth=3, registers=232, persistent=True),
@@ -34,7 +36,7 @@ TILES = {
     "mma": (
         *_FEW_TOKENS,
         Tile("mma", 32, warps_n=2, rows=2, warps_k=4, stages=2, depth=2),
-        Tile("mma", 32, warps_n=4, rows=2, warps_k=2, stages=3, depth=3),
+        Tile("mma", 32, warps_n=4, warps_k=2, stages=4, depth=4, registers=128),
         Tile("mma", 64, warps_n=4, rows=2, stages=3, depth=3),
         Tile("mma", 64, warps_n=8, rows=2, stages=3, depth=3),
     ),
@@ -55,10 +57,10 @@ class Costs(NamedTuple):
     read_x: float  # for each step of one token
 
 
-DIRECT = Costs(2.2, 0.32, 0.0066, 0.00022, 0.0035)
-STAGED = Costs(2.2, 0.11, 0.0135, 0.0013, 0.00066)
-WGMMA = Costs(2.1, 0.10, 0.022, 0.00041, 0.0)
-EXCHANGE, EXCHANGE_PER_QUAD = 0.41, 0.029
+DIRECT = Costs(1.6, 0.39, 0.0045, 0.00012, 0.0035)
+STAGED = Costs(2.0, 0.155, 0.0097, 0.00107, 0.00105)
+WGMMA = Costs(2.85, 0.089, 0.0175, 0.00042, 0.0)
+EXCHANGE, EXCHANGE_PER_QUAD = 0.18, 0.018
 BYTES_PER_MICROSECOND = 3.3e6
 # Large clusters leave some processors of each group unused.
 USABLE_BY_LARGE_CLUSTERS = 0.91

@@ -63,10 +63,10 @@ def compile_all(
 
 def warm_model(model: torch.nn.Module, dtype: torch.dtype) -> None:
     """Compiles what a short chat with a model on a GPU needs."""
-    layers = [module for module in model.modules() if isinstance(getattr(module, "_layout", None), Layout)]
-    for index in {layer.packed.get_device() for layer in layers}:  # type: ignore[operator]
+    layouts = [layout for module in model.modules() if isinstance(layout := getattr(module, "layout", None), Layout)]
+    for index in {buffer.get_device() for buffer in model.buffers() if buffer.is_cuda}:
         gpu = gpu_at(index)
-        variants = needed((layer._layout for layer in layers), dtype, gpu, CHAT_TOKENS)  # type: ignore[misc]
+        variants = needed(layouts, dtype, gpu, CHAT_TOKENS)
         # The first call meets any failure again, and reports it as it falls back.
         with contextlib.suppress(Exception):
             compile_all(variants if gpu.capability else (), gpu.capability)

@@ -47,8 +47,9 @@ def _share(M, N, K, reciprocal, TILE: gl.constexpr):
     if TILE.persistent:
         tiles = gl.cdiv(M, TILE.tokens) * gl.cdiv(N, TILE.outputs)
         return (gl.program_id(0), tiles, gl.num_programs(0)), gl.to_tensor(0), steps
-    start = steps * gl.program_id(0)
-    return (0, 1, 1), cluster.over_split(start, reciprocal), cluster.over_split(start + steps, reciprocal)
+    else:
+        start = steps * gl.program_id(0)
+        return (0, 1, 1), cluster.over_split(start, reciprocal), cluster.over_split(start + steps, reciprocal)
 
 
 @gluon.jit
@@ -59,7 +60,8 @@ def _origin(tile, M, N, TILE: gl.constexpr):
         top = tile // per_band * TILE.band
         height = gl.minimum(gl.cdiv(M, TILE.tokens) - top, TILE.band)
         return (top + tile % per_band % height) * TILE.tokens, tile % per_band // height * TILE.outputs
-    return gl.program_id(1) * TILE.tokens, gl.program_id(2) * TILE.outputs
+    else:
+        return gl.program_id(1) * TILE.tokens, gl.program_id(2) * TILE.outputs
 
 
 @gluon.jit

@@ -1,0 +1,85 @@
+"""`sailfin warmup`."""
+
+import time
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from ..errors import InputError, KernelError, last_line
+from .options import SCHEMES, GroupSize, Model, Symmetric
+from .terminal import progress_bar, quiet_libraries, say, say_notes
+
+if TYPE_CHECKING:
+    from ..checkpoint.progress import Progress
+    from ..weight import QuantizedWeight
+
+
+def warmup(
+    model: Model,
+    arch: Annotated[
+        list[int] | None,
+        typer.Option(min=70, help="An NVIDIA compute capability, such as 90; may repeat. [default: this machine's]"),
+    ] = None,
+    dtype: Annotated[
+        list[str] | None, typer.Option(help="Of activations; may repeat. [default: float16 and bfloat16]")
+    ] = None,
+    quantize: Annotated[
+        str | None, typer.Option(metavar="SCHEME", help=f"As a dense model will be quantized: {SCHEMES}.")
+    ] = None,
+    group_size: GroupSize = None,
+    symmetric: Symmetric = None,
+) -> None:
+    """Compile a model's GPU kernels into the cache folder, with or without a GPU."""
+    start = time.perf_counter()
+    import torch
+
+    from ..kernels.cuda import cache
+    from ..kernels.cuda.gpu import Gpu, gpu_at
+    from ..kernels.cuda.warmup import compile_all, layout_of, needed
+    from ..weight import FLOAT_DTYPES
+
+    dtypes = [getattr(torch, name, None) for name in dtype or ("float16", "bfloat16")]
+    if any(found not in FLOAT_DTYPES for found in dtypes):
+        raise InputError(f"--dtype must be float16, bfloat16 or float32, not {' and '.join(dtype or ())}")
+    capabilities = set(arch or (gpu_at(index).capability for index in range(torch.cuda.device_count()))) - {0}
+    if not capabilities:
+        raise InputError("there is no NVIDIA GPU here: name the one to compile for, as in --arch 90")
+
+    with progress_bar("reading") as progress:
+        layouts = {layout_of(weight) for weight in _weights(model, quantize, group_size, symmetric, progress)}
+    if not layouts:
+        raise InputError(
+            f"{model} has no quantized layers: name the scheme that it will run with, as in --quantize int4"
+        )
+    for capability in sorted(capabilities):
+        variants = {variant for each in dtypes for variant in needed(layouts, each, Gpu(capability))}  # type: ignore[arg-type]
+        with progress_bar(f"compiling for sm{capability}") as progress:
+            try:
+                compiled = compile_all(variants, capability, progress)
+            except OSError:
+                raise
+            except Exception as error:
+                raise KernelError(f"cannot compile for sm{capability}: {last_line(error)}") from error
+        say_notes()
+        say(f"sm{capability}: {len(variants)} kernels in {cache.folder()}, {compiled} of them new")
+    say(f"done after {time.perf_counter() - start:.1f} s")
+
+
+def _weights(
+    model: str, scheme: str | None, group_size: int | None, symmetric: bool | None, progress: "Progress"
+) -> Iterator["QuantizedWeight"]:
+    from ..checkpoint.progress import tracked
+    from ..checkpoint.reader import Checkpoint
+    from ..checkpoint.stacks import unstack
+    from ..nn.linear import Linear
+
+    if (scheme, group_size, symmetric) == (None, None, None):
+        for weight in tracked(Checkpoint(model).values(), progress):
+            yield from unstack(weight) if len(weight.shape) == 3 else [weight]
+        return
+    from ..integrations.transformers.loading import load
+
+    quiet_libraries()
+    loaded = load(model, "cpu", None, scheme, group_size=group_size, symmetric=symmetric, progress=progress)
+    yield from (module.export() for module in loaded.modules() if isinstance(module, Linear))
