@@ -134,6 +134,8 @@ def _consume(ring, full, y, row_scales, packed, M, N, K, bias_at, runs, reciproc
         affine = epilogue.load_affine(packed, bias_at, n, N, first == 0, V)
 
         sums = gl.zeros([TILES * 16, TOKENS], gl.float32, _sums_layout(TILE))
+        # Opaque zeros: were they rewritten on the path around the loop, the assembler would serialise every `wgmma`.
+        sums = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", (sums,), dtype=gl.float32, is_pure=False, pack=1)
         state = hopper.warpgroup_mma_init(sums), slot, phase, gl.to_tensor(-1)
         start = gl.to_tensor(0)
         for run in gl.static_range(len(runs)):
