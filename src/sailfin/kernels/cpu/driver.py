@@ -3,6 +3,8 @@
 An output is always summed by one thread in one order, so neither the thread count nor the other rows change its bits.
 """
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -12,7 +14,7 @@ from . import jit
 from .codes import PANEL
 from .jit import at, call, copy, stack
 from .threads import parallel_for, worthwhile
-from .tiles import CACHE_LINE, SMALLEST_STEP_EXPONENT, SPAN, TILE_ROWS
+from .tiles import CACHE_LINE, SMALLEST_STEP_EXPONENT, SPAN, TILE_ROWS, Variant
 
 # A layout in numbers. Sections are offsets into the packed buffer, or -1; `*_stride` is bytes from panel to panel.
 PLAN = jit.record(
@@ -23,7 +25,7 @@ SEGMENT = jit.record(
     "spans span_count span_bytes prepared prepare multiply_row multiply_tile "
     "codes codes_stride strand_stride scales scales_stride zeros zeros_stride"
 )
-JOB = jit.record("plan weights x out rows dtype item_bytes prepared staging preparers row_parts column_parts")
+JOB = jit.record("plan weights x out rows dtype prepared staging preparers row_parts column_parts")
 SPAN_BYTES, SEGMENT_BYTES, JOB_BYTES = SPAN.itemsize, SEGMENT.itemsize, JOB.itemsize
 
 # A prepared row starts with the two floats of `rows.normalise`. Each segment then has the count of its refined spans,
@@ -44,6 +46,18 @@ _malloc = types.ExternalFunction("malloc", types.int64(types.int64))
 _free = types.ExternalFunction("free", types.void(types.int64))
 
 
+@dataclass(frozen=True)
+class Program:
+    """A layout's compiled kernels. The plan points into the other arrays, so hold all of this while it runs."""
+
+    run: Callable[..., int]
+    plan_address: int
+    plan: np.ndarray
+    segments: np.ndarray
+    spans: list[np.ndarray]
+    variants: list[Variant]
+
+
 def prepared_bytes(span_count: int, span_bytes: int) -> int:
     return COUNT_BYTES + span_count * (SPAN_BYTES + 2 * span_bytes)
 
@@ -59,8 +73,9 @@ def _list_coarse_spans(segment: Any, prepared: int, allowed_noise: float, listin
         variance, inputs, largest = 0.0, 0, 0.0
         for index in range(segment.span_count):
             step = np.float64(at(prepared + index * segment.span_bytes, np.float32)[0])
-            size = at(segment.spans + index * SPAN_BYTES, SPAN).blocks
-            inputs += size if step > SMALLEST_STEP else 0  # a span of zeros has no signal to hide noise in
+            # A span of zeros has no noise, and no signal to hide noise in.
+            size = at(segment.spans + index * SPAN_BYTES, SPAN).blocks if step > SMALLEST_STEP else 0
+            inputs += size
             if step < limit:
                 variance += size * step * step
                 largest = step if step > largest else largest
@@ -77,30 +92,45 @@ def _list_coarse_spans(segment: Any, prepared: int, allowed_noise: float, listin
     return count
 
 
+@jit.helper
+def stage_row(plan: Any, weights: int, x: int, row: int, dtype: int, staging: int, summary: int) -> int:
+    """Normalises a row of x and puts it in the packed order, using 8 bytes of `staging` a column. Returns where."""
+    item_bytes, padded, spare = 2 if dtype else 4, (plan.inputs + 31) & -32, staging + 4 * plan.columns
+    x += row * plan.inputs * item_bytes
+    if padded > plan.inputs:
+        copy(spare, x, plan.inputs * item_bytes)
+        for byte in range(plan.inputs * item_bytes, padded * item_bytes):
+            at(spare, np.uint8)[byte] = 0
+        x = spare
+    call(plan.normalise, (x, dtype, padded, staging, summary))
+    natural, gathered = at(staging, np.float32), at(spare, np.float32)
+    if plan.gather < 0:
+        for column in range(padded, plan.columns):
+            natural[column] = 0
+        return staging
+    sources = at(weights + plan.gather, np.int32)
+    for column in range(plan.columns):
+        gathered[column] = natural[sources[column]] if sources[column] >= 0 else np.float32(0)
+    return spare
+
+
+@jit.helper
+def finish_row(plan: Any, weights: int, panel: int, sums: int, summary: int, out: int, row: int, dtype: int) -> None:
+    item_bytes, remaining, ragged = 2 if dtype else 4, plan.outputs - panel * PANEL, stack(SUMS_BYTES)
+    factors = weights + plan.factors + panel * SUMS_BYTES
+    bias = weights + plan.bias + panel * SUMS_BYTES if plan.bias >= 0 else 0
+    out += (row * plan.outputs + panel * PANEL) * item_bytes
+    call(plan.finish, (sums, summary, factors, bias, ragged if remaining < PANEL else out, dtype))
+    if remaining < PANEL:
+        copy(out, ragged, remaining * item_bytes)
+
+
 def prepare_rows(address: int, task: int) -> int:
     job = at(address, JOB)
     plan = at(job.plan, PLAN)
-    padded = (plan.inputs + 31) & -32
-    natural = job.staging + task * 8 * plan.columns
-    spare = natural + 4 * plan.columns
     for row in range(job.rows * task // job.preparers, job.rows * (task + 1) // job.preparers):
-        x, summary = job.x + row * plan.inputs * job.item_bytes, job.prepared + row * plan.row_bytes
-        if padded > plan.inputs:
-            copy(spare, x, plan.inputs * job.item_bytes)
-            for byte in range(plan.inputs * job.item_bytes, padded * job.item_bytes):
-                at(spare, np.uint8)[byte] = 0
-            x = spare
-        call(plan.normalise, (x, job.dtype, padded, natural, summary))
-        values = natural
-        if plan.gather >= 0:
-            values = spare
-            for column in range(plan.columns):
-                source = at(job.weights + plan.gather, np.int32)[column]
-                at(values, np.float32)[column] = at(natural, np.float32)[source] if source >= 0 else np.float32(0)
-        else:
-            for column in range(padded, plan.columns):
-                at(values, np.float32)[column] = 0
-
+        summary = job.prepared + row * plan.row_bytes
+        values = stage_row(plan, job.weights, job.x, row, job.dtype, job.staging + task * 8 * plan.columns, summary)
         allowed_noise = NOISE_LIMITS[job.dtype] * at(summary, np.float32)[1]
         for index in range(plan.segment_count):
             segment = at(plan.segments + index * SEGMENT_BYTES, SEGMENT)
@@ -144,15 +174,12 @@ def _add_segment(plan: Any, segment: Any, weights: int, panel: int, summary: int
 def multiply_panels(address: int, task: int) -> int:
     job = at(address, JOB)
     plan = at(job.plan, PLAN)
-    sums, ragged = stack(TILE_SUMS_BYTES), stack(SUMS_BYTES)
+    sums = stack(TILE_SUMS_BYTES)
     panels, tiles = (plan.outputs + PANEL - 1) // PANEL, (job.rows + TILE_ROWS - 1) // TILE_ROWS
     row_part, column_part = task // job.column_parts, task % job.column_parts
     first_row = tiles * row_part // job.row_parts * TILE_ROWS
     last_row = min(job.rows, tiles * (row_part + 1) // job.row_parts * TILE_ROWS)
     for panel in range(panels * column_part // job.column_parts, panels * (column_part + 1) // job.column_parts):
-        factors = job.weights + plan.factors + panel * SUMS_BYTES
-        bias = job.weights + plan.bias + panel * SUMS_BYTES if plan.bias >= 0 else 0
-        remaining = plan.outputs - panel * PANEL
         row = first_row
         while row < last_row:
             height = TILE_ROWS if row + TILE_ROWS <= last_row else 1
@@ -160,11 +187,8 @@ def multiply_panels(address: int, task: int) -> int:
                 segment = at(plan.segments + index * SEGMENT_BYTES, SEGMENT)
                 _add_segment(plan, segment, job.weights, panel, job.prepared + row * plan.row_bytes, height, sums)
             for offset in range(height):
-                out = job.out + (row * plan.outputs + panel * PANEL) * job.item_bytes
-                summary, place = job.prepared + row * plan.row_bytes, ragged if remaining < PANEL else out
-                call(plan.finish, (sums + offset * SUMS_BYTES, summary, factors, bias, place, job.dtype))
-                if remaining < PANEL:
-                    copy(out, ragged, remaining * job.item_bytes)
+                summary = job.prepared + row * plan.row_bytes
+                finish_row(plan, job.weights, panel, sums + offset * SUMS_BYTES, summary, job.out, row, job.dtype)
                 row += 1
     return 0
 
@@ -180,7 +204,7 @@ def run(plan_address: int, weights: int, x: int, out: int, rows: int, dtype: int
     if not scratch:
         return 0
 
-    job.plan, job.weights, job.dtype, job.item_bytes = plan_address, weights, dtype, 2 if dtype else 4
+    job.plan, job.weights, job.dtype, item_bytes = plan_address, weights, dtype, 2 if dtype else 4
     job.prepared, job.preparers = (scratch + CACHE_LINE - 1) & -CACHE_LINE, preparers
     job.staging = job.prepared + chunk * plan.row_bytes
     parts = 1 if threads == 1 else TASKS_PER_THREAD * threads
@@ -188,7 +212,7 @@ def run(plan_address: int, weights: int, x: int, out: int, rows: int, dtype: int
     for first in range(0, rows, chunk):
         job.rows = min(chunk, rows - first)
         job.row_parts = min((parts + job.column_parts - 1) // job.column_parts, (job.rows + TILE_ROWS - 1) // TILE_ROWS)
-        job.x, job.out = x + first * plan.inputs * job.item_bytes, out + first * plan.outputs * job.item_bytes
+        job.x, job.out = x + first * plan.inputs * item_bytes, out + first * plan.outputs * item_bytes
         parallel_for(plan.team, preparers, plan.prepare_rows, address, preparers)
         parallel_for(plan.team, threads, plan.multiply_panels, address, job.row_parts * job.column_parts)
     _free(scratch)

@@ -162,7 +162,7 @@ def swap_float_mode(_: Any, mode: Any) -> Any:
         code, machine = Code(builder), platform.machine().lower()
         wanted = Value(code, values[0])
         if machine in ("x86_64", "amd64"):
-            place = Value(code, builder.ptrtoint(cgutils.alloca_once(builder, I32), I64)).address()
+            place = code.stack(4)
             code.call("x86.sse.stmxcsr", VOID, place)
             current = place.load(I32).to(I64)
             place.store(current.where(wanted < 0, wanted).to(I32))

@@ -1,6 +1,5 @@
 """A weight as the CPU kernels read it: one buffer of sections, each a stream that runs panel after panel."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -11,17 +10,15 @@ from torch import get_num_threads
 from ... import bits
 from ...errors import KernelError
 from ..segments import Segment, Segmented
-from . import dense, driver, jit, rows, targets, threads
+from . import amx, dense, driver, jit, rows, targets, threads
 from .codes import PANEL, Coding, from_panels, to_panels
+from .driver import Program
 from .tiles import CACHE_LINE, HEADER_BYTES, LONGEST_SPAN, SPAN, TILE_ROWS, Variant
 
 MOST_COLUMNS = 1 << 23  # the kernels' offsets and sums of exponents have 32 bits
 
 _DTYPE_INDEX = {dtype: index for index, dtype in enumerate(rows.DTYPES)}
 _TABLES = ("scales", "zeros")
-
-# The driver, the address of a layout's plan, and the arrays that must outlive its use.
-Program = tuple[Callable[..., int], int, list[np.ndarray]]
 
 
 @dataclass(frozen=True)
@@ -84,22 +81,29 @@ class Layout:
         return sections
 
     def multiply(self, buffer: torch.Tensor, x: torch.Tensor, out: torch.Tensor, rows: int) -> None:
-        run, plan, _ = self._row_program if rows < TILE_ROWS else self._tile_program
-        if rows >= dense.LEAST_ROWS and (dtype := dense.faster_dtype(self._variants, x.dtype)):
-            self._multiply_densely(plan, buffer, x.reshape(rows, -1).to(dtype), out.view(rows, -1))
-            return
-        x, dtype_index = x.contiguous(), _DTYPE_INDEX[x.dtype]
-        if not run(plan, buffer.data_ptr(), x.data_ptr(), out.data_ptr(), rows, dtype_index, get_num_threads()):
+        x, dtype = x.contiguous(), _DTYPE_INDEX[x.dtype]
+        if rows < TILE_ROWS:
+            program = self._row_program
+        elif rows >= amx.LEAST_ROWS and dtype == amx.BFLOAT16 and (multiplier := self._amx):
+            return multiplier.multiply(buffer, x.view(rows, -1), out.view(rows, -1))
+        elif rows >= dense.LEAST_ROWS and dense.is_faster(self._variants):
+            return self._multiply_densely(buffer, x.view(rows, -1), out.view(rows, -1))
+        else:
+            program = self._tile_program
+        if not program.run(
+            program.plan_address, buffer.data_ptr(), x.data_ptr(), out.data_ptr(), rows, dtype, get_num_threads()
+        ):
             raise MemoryError("no memory for the CPU kernel's copy of x")
+        return None
 
-    def _multiply_densely(self, plan: int, buffer: torch.Tensor, x: torch.Tensor, out: torch.Tensor) -> None:
+    def _multiply_densely(self, buffer: torch.Tensor, x: torch.Tensor, out: torch.Tensor) -> None:
         if self.gathers:
             places = self._vector(buffer, "gather", torch.int32)
         else:
             places = torch.arange(self.columns, dtype=torch.int32, device="cpu")
             places[self.inputs :] = -1
         bias = self._vector(buffer, "bias") if self.has_bias else None
-        dense.multiply(plan, self._variants, buffer, places, bias, x, out)
+        dense.multiply(self._tile_program, buffer, places, bias, x.float(), out)
 
     def unpack(self, buffer: torch.Tensor) -> Segmented:
         def table(name: str, dtype: torch.dtype | None) -> torch.Tensor | None:
@@ -146,10 +150,14 @@ class Layout:
     def _tile_program(self) -> Program:
         return self._program(self._variants, TILE_ROWS)
 
+    @cached_property
+    def _amx(self) -> amx.Multiplier | None:
+        return amx.Multiplier(self._tile_program) if amx.serves(self._variants[0].coding.target) else None
+
     def _program(self, variants: list[Variant], height: int) -> Program:
         """Compiles the kernels for tiles up to this height, or loads them from disk, and describes this layout."""
         starts = {name: section.start for name, section in self.sections.items()}
-        segments, arrays = np.zeros(len(self.parts), driver.SEGMENT), []
+        segments, span_lists = np.zeros(len(self.parts), driver.SEGMENT), []
         column, row_bytes = 0, driver.ROW_HEADER_BYTES
         for index, (part, variant, segment) in enumerate(zip(self.parts, variants, segments, strict=True)):
             spans = part.spans(column, variant.block)
@@ -163,7 +171,7 @@ class Layout:
                 segment[name], segment[f"{name}_stride"] = starts[f"{name}{index}"], size
             segment["codes_stride"] = variant.coding.strand_bytes(part.inputs)
             segment["strand_stride"] = self.panels * segment["codes_stride"]
-            arrays.append(spans)
+            span_lists.append(spans)
             column += part.inputs
             row_bytes += driver.prepared_bytes(len(spans), span_bytes)
 
@@ -184,11 +192,11 @@ class Layout:
             "segments": segments.ctypes.data,
         }
         plan = np.array([tuple(fields[name] for name in driver.PLAN.names or ())], driver.PLAN)
-        return jit.entry(driver.run), plan.ctypes.data, [plan, segments, *arrays]
+        return Program(jit.entry(driver.run), plan.ctypes.data, plan, segments, span_lists, variants)
 
 
 def _zeroed_bytes(size: int) -> torch.Tensor:
-    """From NumPy, which unlike torch asks for huge pages: they fill faster, and stream about 5% faster."""
+    """From NumPy, which unlike torch asks for huge pages: they fill faster, and stream 5 to 15% faster."""
     room = np.zeros(size + CACHE_LINE, np.uint8)
     return torch.from_numpy(room[-room.ctypes.data % CACHE_LINE :][:size])
 

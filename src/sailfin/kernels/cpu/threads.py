@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import os
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -94,3 +95,13 @@ def parallel_for(team_address: int, threads: int, run_task: Any, job: int, tasks
     call(team.worker, (address,))
     for index in range(started):
         call(team.join, (at(handles, np.int64)[index], 0))
+
+
+def _run_tasks(team_address: int, threads: int, run_task: int, job: int, tasks: int) -> int:
+    parallel_for(team_address, worthwhile(team_address, threads, (tasks - 1) * LEAST_POSIX_WORK), run_task, job, tasks)
+    return 0
+
+
+def run_tasks(task: Callable[[int, int], int], job: np.ndarray, tasks: int) -> None:
+    """`parallel_for` from Python, for tasks that are each worth a thread."""
+    jit.entry(_run_tasks)(team(), torch.get_num_threads(), jit.task(task).address, job.ctypes.data, tasks)

@@ -5,6 +5,8 @@ products add up exactly in 32 bits and only then meet the scale and the zero poi
 """
 
 import itertools
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
@@ -20,10 +22,10 @@ TILE_ROWS = 4
 LONGEST_SPAN = 128
 SPAN = np.dtype([(name, np.int32) for name in ("column", "codes", "group", "blocks")])
 
-# A span of a prepared row has a header and then its blocks. Integer sums begin at START, which cancels the coding's
-# offset even if they wrap around on the way. CORRECTION is what the default zero point adds, or each unit of a
-# stored zero point.
-STEP, START, CORRECTION, HEADER_BYTES = 0, 4, 8, 16
+# A span of a prepared row has a header and then its blocks. STEP is what 1 stands for in x, and UNIT in an integer sum.
+# Sums begin at START, which cancels the coding's offset even if they wrap around on the way. CORRECTION is what the
+# default zero point adds, or each unit of a stored zero point.
+STEP, UNIT, START, CORRECTION, HEADER_BYTES = 0, 4, 8, 12, 16
 
 CACHE_LINE = 64
 TABLE_LOOKAHEAD = 1024  # bytes
@@ -35,7 +37,7 @@ Cell = tuple[int, int, int]  # one vector of sums: its row, its first output and
 Columns = dict[int, Address]  # the codes of each vector of outputs, by its first output
 
 
-def _span_field(spans: Value, index: Value, name: str) -> Value:
+def span_field(spans: Value, index: Value, name: str) -> Value:
     return (spans.address() + index * SPAN.itemsize + 4 * (SPAN.names or ()).index(name)).load(I32)
 
 
@@ -74,16 +76,16 @@ class Variant:
         return 512 * self.coding.strand // (PANEL // self.coding.strand)
 
     def _blocks(self, spans: Value, index: Value) -> Value | int:
-        return 1 if self.small_group else _span_field(spans, index, "blocks")
+        return 1 if self.small_group else span_field(spans, index, "blocks")
 
     def prepare(self, code: Code, spans: Value, count: Value, row: Value, prepared: Value, span_bytes: Value) -> None:
         """Writes these spans of a normalised row as `multiply` reads them, and leaves in the row what rounding lost."""
         with code.loop(count) as index:
-            source = row.address() + _span_field(spans, index, "column") * 4
+            source = row.address() + span_field(spans, index, "column") * 4
             header = prepared.address() + index * span_bytes
-            blocks, group = self._blocks(spans, index), _span_field(spans, index, "group")
+            blocks, group = self._blocks(spans, index), span_field(spans, index, "group")
             if self.coding.uses_floats:
-                header.store(code.constant(F32, [0]))
+                (header + STEP).store(code.constant(F32, [0]))
                 with code.loop(blocks) as block:
                     values = (source + block * self.block_bytes).load(F32, self.block) * self.coding.unit
                     (header + HEADER_BYTES + block * self.block_bytes).store(values)
@@ -117,7 +119,8 @@ class Variant:
                 (header + (HEADER_BYTES + index * self.block) + block * self.block_bytes).store(plane)
 
         row_sum = total.value.reduce("add")
-        (header + STEP).store(step * self.coding.unit)
+        (header + STEP).store(step)
+        (header + UNIT).store(step * self.coding.unit)
         (header + START).store(row_sum * -self.coding.offset)
         negated_sum = (row_sum * -1).to(F32)
         (header + CORRECTION).store(negated_sum if self.zeros else negated_sum * step * self.coding.scalar.default_zero)
@@ -145,8 +148,8 @@ class Variant:
         outputs = range(0, width, lanes)
         with code.loop(count) as index:
             headers = [prepared.address() + index * span_bytes + row_bytes * row for row in range(height)]
-            words = codes.address() + _span_field(spans, index, "codes")
-            blocks, group = self._blocks(spans, index), _span_field(spans, index, "group")
+            words = codes.address() + span_field(spans, index, "codes")
+            blocks, group = self._blocks(spans, index), span_field(spans, index, "group")
             for table, dtype in ((scales, self.scales), (zeros, self.zeros)):
                 if dtype:
                     (table.address() + group * (PANEL * dtype.itemsize) + TABLE_LOOKAHEAD).prefetch()
@@ -160,13 +163,13 @@ class Variant:
                 scale = {n: self._table(scales, self.scales, entry + n) for n in outputs}
                 zero = {n: self._table(zeros, self.zeros, entry + n) for n in outputs}
                 for row, header in enumerate(headers):
-                    step, correction = (header + STEP).load(F32), (header + CORRECTION).load(F32)
+                    unit, correction = (header + UNIT).load(F32), (header + CORRECTION).load(F32)
                     for n in outputs:
                         product, place = products[row, n], sums.address() + (first + (row * PANEL + n)) * 4
                         if self.zeros:
-                            product = zero[n].times_plus(correction, product) * step
+                            product = zero[n].times_plus(correction, product) * unit
                         elif not self.coding.uses_floats:
-                            product = product.times_plus(step, correction)
+                            product = product.times_plus(unit, correction)
                         place.store(product.times_plus(scale[n], place.load(F32, lanes)))
 
     def _span_products(
@@ -230,43 +233,34 @@ class Variant:
                 total = totals[row, n, 0]
                 total.value = TARGETS["avx2"].dot(total.value, short, short.like(256**plane))
 
-    def expand(
-        self,
-        dtype: torch.dtype,
-        code: Code,
-        spans: Value,
-        count: Value,
-        codes: Value,
-        strand_stride: Value,
-        scales: Value,
-        zeros: Value,
-        factors: Value,
-        places: Value,
-        matrix: Value,
-        stride: Value,
-    ) -> None:
-        """Writes one panel's weights in `dtype`, those of packed column j to row `places[j]` of a matrix."""
+    @contextmanager
+    def walk(
+        self, code: Code, spans: Value, count: Value, codes: Value, strand_stride: Value, scales: Value, zeros: Value
+    ) -> Iterator[tuple[Value, Value, Iterator[tuple[int, Value, Value]]]]:
+        """Loops over each block and vector of outputs. Gives its first column, its first output, and its weights.
+
+        Each of those is a column of the block, a float32 vector without the outputs' factors, and whether to keep it.
+        """
         coding, lanes, order = self.coding, self.coding.target.lanes, self.coding.input_order(self.block)
         with (
             code.loop(count) as index,
             code.loop(self._blocks(spans, index)) as block,
             code.loop(PANEL // lanes) as part,
         ):
-            group, first = _span_field(spans, index, "group").to(I64), part * lanes
-            words = codes.address() + _span_field(spans, index, "codes") + block * coding.strand_bytes(self.block)
+            group, first = span_field(spans, index, "group").to(I64), part * lanes
+            words = codes.address() + span_field(spans, index, "codes") + block * coding.strand_bytes(self.block)
             words = coding.locate(words, strand_stride, first)
-            block_places = places.address() + _span_field(spans, index, "column") * 4 + block * (4 * self.block)
+            for line in range(0, coding.strand_bytes(self.block), CACHE_LINE):
+                (words + (self._lookahead + line)).prefetch()
             scale = self._table(scales, self.scales, group * PANEL + first)
-            factor = (factors.address() + first * 4).load(F32, lanes)
             zero = self._table(zeros, self.zeros, group * PANEL + first) if self.zeros else coding.scalar.default_zero
-            for step in range(self.block // coding.slots):
-                for slot, values in enumerate(coding.values(words, step)):
-                    column = order[step * coding.slots + slot]
-                    row = (block_places + 4 * column).load(I32).to(I64)
-                    if self._pairs_groups:
-                        row = row.where((group & 1).equals(column // 16), -1)
-                    place = matrix.address() + row * stride + first * dtype.itemsize
-                    rows.store(coding.target, (values - zero) * scale * factor, place, dtype)
+            decoded = (values for step in range(self.block // coding.slots) for values in coding.values(words, step))
+            half = group & 1 if self._pairs_groups else group.like(0)
+            weights = (
+                (column, (values - zero) * scale, half.equals(column // 16 if self._pairs_groups else 0))
+                for column, values in zip(order, decoded, strict=True)
+            )
+            yield span_field(spans, index, "column").to(I64) + block * self.block, first, weights
 
     def _table(self, table: Value, dtype: torch.dtype | None, entry: Value) -> Value:
         """One vector of scales or zero points as float32; ones if there is no such table."""

@@ -154,6 +154,11 @@ class Code:
             ir.Function(module, ir.FunctionType(result, [raw.type for raw in raws]), name)
         return Value(self, self.builder.call(module.globals[name], raws))
 
+    def stack(self, size: int) -> Address:
+        with self.builder.goto_entry_block():
+            slot = self.builder.alloca(ir.ArrayType(I8, size))
+        return Value(self, self.builder.ptrtoint(slot, I64)).address()
+
     def require(self, features: Iterable[str]) -> None:
         """Compiles the function with these CPU features on. llvmlite's own `add` takes no attribute with a value."""
         listed = ",".join(f"+{feature}" for feature in features)
