@@ -2,12 +2,13 @@
 
 import argparse
 import functools
+import itertools
 import math
 import random
 import statistics
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 from unittest import mock
 
@@ -15,7 +16,7 @@ import torch
 
 import sailfin
 from sailfin import bits
-from sailfin.kernels.cpu import dense, targets
+from sailfin.kernels.cpu import amx, dense, targets
 from sailfin.weight import Run
 
 from . import cpu_peers, report
@@ -141,28 +142,37 @@ def compare_types(schemes: list[str], shapes: list[tuple[int, int]], rounds: int
 
 
 def compare_paths(shape: tuple[int, int], tokens: list[int], rounds: int) -> None:
-    def forced(dtype: torch.dtype | None, call: Callable[[], Any]) -> Any:
-        with mock.patch.multiple(dense, LEAST_ROWS=1, faster_dtype=lambda *_: dtype):
-            return call()
+    """Each way of multiplying many rows, forced on and off."""
 
-    rows, cases = [], [("int4", torch.float32), ("fp8", torch.float32)]
-    if torch.ops.mkldnn._is_mkldnn_bf16_supported():
-        cases += [("int4", torch.bfloat16), ("fp8", torch.bfloat16)]
-    for scheme, dtype in cases:
-        layer, cells = sailfin.Linear(weight_of(scheme, *shape)), []
+    def run(path: Any, least_rows: float, layer: sailfin.Linear, x: torch.Tensor) -> torch.Tensor:
+        with (
+            mock.patch.object(path, "LEAST_ROWS", least_rows),
+            mock.patch.object(dense, "is_faster", lambda _: path is dense),
+        ):
+            return layer(x)
+
+    rows, paths = [], {"torch's float32 matmul": (dense, torch.float32)}
+    if amx.serves(targets.choose()):
+        paths["AMX"] = (amx, torch.bfloat16)
+    for (name, (path, dtype)), scheme in itertools.product(paths.items(), ("int4", "fp8")):
+        layer, cells = sailfin.Linear(weight_of(scheme, *shape)), [name, scheme]
         for count in tokens:
-            call = functools.partial(layer, torch.randn(count, shape[1]).to(dtype))
-            times = best_times({str(path): functools.partial(forced, path, call) for path in (None, dtype)}, rounds)
-            cells.append(f"{times[str(dtype)] / times['None']:.2f}")
-        rows.append([scheme, dtype, *cells])
-    show("Time through torch's dense matmul over the kernels'", ["type", "x", *(f"{n} tokens" for n in tokens)], rows)
+            x = torch.randn(count, shape[1]).to(dtype)
+            calls = {
+                state: functools.partial(run, path, least, layer, x) for state, least in (("on", 1), ("off", math.inf))
+            }
+            times = best_times(calls, rounds)
+            cells.append(f"{times['on'] / times['off']:.2f}")
+        rows.append(cells)
+    show("Time over the ordinary kernels'", ["path", "type", *(f"{count} tokens" for count in tokens)], rows)
 
 
 def time_a_call(rounds: int) -> None:
     layer, x, out = sailfin.Linear(weight_of("int4", 64, 64)), torch.randn(1, 1, 64), torch.empty(64)
-    run, plan, _ = layer._layout._row_program  # type: ignore[attr-defined]
+    program = layer._layout._row_program  # type: ignore[attr-defined]
+    addresses = (program.plan_address, layer.packed.data_ptr(), x.data_ptr(), out.data_ptr())
     calls = {
-        "kernel alone": functools.partial(run, plan, layer.packed.data_ptr(), x.data_ptr(), out.data_ptr(), 1, 0, 1),
+        "kernel alone": functools.partial(program.run, *addresses, 1, 0, 1),
         "sailfin.Linear": functools.partial(layer, x),
         "torch.nn.Linear": functools.partial(torch.nn.Linear(64, 64, bias=False).requires_grad_(False), x),
     }
@@ -188,9 +198,7 @@ def main(arguments: list[str] | None = None) -> None:
         if "types" in options.only:
             compare_types(["int3", "int4", "int8", "mxfp4", "fp8"] if quick else SCHEMES, SHAPES[: 2 - quick], rounds)
         if "paths" in options.only:
-            compare_paths(
-                (2048, 4096) if quick else SHAPES[0], [32, 64, 128, 256] + [1024] * (not quick), min(rounds, 3)
-            )
+            compare_paths((2048, 4096) if quick else SHAPES[0], [8, 16, 64, 256] + [1024] * (not quick), min(rounds, 3))
         if "call" in options.only:
             time_a_call(rounds)
 

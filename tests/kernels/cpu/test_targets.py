@@ -8,7 +8,7 @@ import torch
 from llvmlite import binding, ir
 
 from sailfin import KernelError, Linear
-from sailfin.kernels.cpu import jit, rows, targets
+from sailfin.kernels.cpu import amx, jit, rows, targets
 from sailfin.kernels.cpu.codes import Coding
 from sailfin.kernels.cpu.tiles import TILE_ROWS, Variant
 from sailfin.kernels.cpu.vectors import I64, VOID, Code, Value
@@ -51,6 +51,12 @@ def test_tiles_use_the_dot_instruction_and_on_x86_stay_in_registers(name, triple
     text = assembly(triple, cpu, Variant.multiply, variant, TILE_ROWS)
     assert len(re.findall(product, text)) == (64 if name == "avxvnni" else 128)
     assert not re.search(r"mm\d+, \S*\(%rsp\)", text)
+
+
+def test_the_matrix_unit_compiles():
+    variant = Variant(Coding(targets.TARGETS["avx512"], SCALARS["int4"]), 32, torch.float16, torch.uint8)
+    assert assembly(X86, "sapphirerapids", amx.decode, amx.Unit, variant).count("vcvtne2ps2bf16") == 16
+    assert assembly(X86, "sapphirerapids", amx.products, amx.Unit).count("tdpbf16ps") == 4
 
 
 def test_the_generic_target_needs_no_runtime_library():
