@@ -102,8 +102,7 @@ class Coding:
 
     def locate(self, words: Address, strand_stride: Value, output: Value | int) -> Address:
         """From a row's first word to that of another output of the panel."""
-        strand = output // self.strand
-        return words + strand_stride * strand + (output - strand * self.strand) * self.word_bytes
+        return words + strand_stride * (output // self.strand) + (output & self.strand - 1) * self.word_bytes
 
     @cached_property
     def _table(self) -> list[int]:

@@ -36,8 +36,8 @@ TILE_SUMS_BYTES = TILE_ROWS * SUMS_BYTES
 
 SMALLEST_STEP = 2.0**SMALLEST_STEP_EXPONENT
 CHUNK_BYTES = 4 << 20  # of prepared rows at a time; about half of it is touched
-TASKS_PER_THREAD = 4
-LEAST_PARALLEL_INPUTS = 1 << 15
+ROW_TASKS, TILE_TASKS = 3, 8  # for each thread; a task starts with cold streams, which matters most to single rows
+LEAST_PARALLEL_INPUTS = 1 << 14
 
 # Rounding noise allowed in x, relative to the geometric mean of its magnitudes (about 0.4 of a Gaussian's deviation).
 NOISE_LIMITS = (1e-3, 4e-3, 1e-3)  # by `rows.DTYPES`
@@ -171,6 +171,14 @@ def _add_segment(plan: Any, segment: Any, weights: int, panel: int, summary: int
             call(segment.multiply_row, (listing + offset, count, refined + offset, *rest, sums + row * SUMS_BYTES))
 
 
+@jit.helper
+def _cut(panels: int, part: int, parts: int) -> int:
+    """A part's first panel. Given enough panels, parts shrink towards the end, so that threads finish together."""
+    if panels < 2 * parts:
+        return panels * part // parts
+    return panels - panels * (parts - part) ** 2 // parts**2
+
+
 def multiply_panels(address: int, task: int) -> int:
     job = at(address, JOB)
     plan = at(job.plan, PLAN)
@@ -179,7 +187,7 @@ def multiply_panels(address: int, task: int) -> int:
     row_part, column_part = task // job.column_parts, task % job.column_parts
     first_row = tiles * row_part // job.row_parts * TILE_ROWS
     last_row = min(job.rows, tiles * (row_part + 1) // job.row_parts * TILE_ROWS)
-    for panel in range(panels * column_part // job.column_parts, panels * (column_part + 1) // job.column_parts):
+    for panel in range(_cut(panels, column_part, job.column_parts), _cut(panels, column_part + 1, job.column_parts)):
         row = first_row
         while row < last_row:
             height = TILE_ROWS if row + TILE_ROWS <= last_row else 1
@@ -207,7 +215,7 @@ def run(plan_address: int, weights: int, x: int, out: int, rows: int, dtype: int
     job.plan, job.weights, job.dtype, item_bytes = plan_address, weights, dtype, 2 if dtype else 4
     job.prepared, job.preparers = (scratch + CACHE_LINE - 1) & -CACHE_LINE, preparers
     job.staging = job.prepared + chunk * plan.row_bytes
-    parts = 1 if threads == 1 else TASKS_PER_THREAD * threads
+    parts = 1 if threads == 1 else threads * (ROW_TASKS if rows < TILE_ROWS else TILE_TASKS)
     job.column_parts = min(parts, (plan.outputs + PANEL - 1) // PANEL)
     for first in range(0, rows, chunk):
         job.rows = min(chunk, rows - first)

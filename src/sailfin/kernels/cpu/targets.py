@@ -148,6 +148,8 @@ def supported() -> list[str]:
 
 
 def choose() -> Target:
+    if numba.config.DISABLE_JIT:
+        raise KernelError("the CPU kernels are compiled by Numba, so they cannot run with NUMBA_DISABLE_JIT set")
     forced = os.environ.get(ISA_VARIABLE)
     if not forced:
         return _fastest()
