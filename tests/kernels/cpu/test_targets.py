@@ -75,3 +75,9 @@ def test_an_old_cpu_gets_the_generic_target_and_is_told(monkeypatch, caplog):
     monkeypatch.setattr(targets, "cpu_features", lambda: frozenset({"sse2", "avx"}))
     assert targets._fastest.__wrapped__().name == "generic"
     assert "neither AVX2 nor NEON" in caplog.text
+
+
+def test_a_disabled_numba_is_named(monkeypatch):
+    monkeypatch.setattr(targets.numba.config, "DISABLE_JIT", True)
+    with pytest.raises(KernelError, match="NUMBA_DISABLE_JIT"):
+        Linear(random_weight(32, 32))
