@@ -15,12 +15,12 @@ TOKENS = pytest.mark.parametrize("rows", [1, 64])
 
 
 def keep_busy():
-    torch.cuda._sleep(20_000_000)
+    torch.cuda._sleep(5_000_000)
 
 
-def captured(function, x):
+def captured(function, x, stream=None):
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    with torch.cuda.graph(graph, stream=stream):
         y = function(x)
     return graph, y
 
@@ -87,7 +87,10 @@ def test_two_graphs_replay_at_once(gpu_path, rows):
     weight = KINDS["int4-act-order"](256, 4096, "cuda")
     layer, inputs = sailfin.Linear(weight), [random_input(weight, rows) for _ in range(2)]
     expected = [layer(x) for x in inputs]
-    graphs = [captured(lambda x: torch.stack([layer(x) for _ in range(30)]), x) for x in inputs]
+    # torch gives cuBLAS one workspace for each capturing stream, so only that path needs a stream for each graph.
+    streams = [torch.cuda.Stream() if gpu_path == "torch" else None for _ in inputs]
+    many = lambda x: torch.stack([layer(x) for _ in range(30)])  # noqa: E731
+    graphs = [captured(many, x, stream) for x, stream in zip(inputs, streams, strict=True)]
     for graph, _ in graphs:
         with torch.cuda.stream(torch.cuda.Stream()):
             keep_busy()

@@ -84,7 +84,7 @@ def _flat(arguments: Sequence) -> list[int]:
 @functools.cache
 def _load(variant: Matmul | Prepare, gpu: Gpu) -> tuple[cache.Binary, c_void_p]:
     binary = cache.binary_of(variant, gpu.capability)
-    spare_bytes = variant.inbox_from_end if isinstance(variant, Matmul) else 0
+    spare_bytes = variant.spare_bytes(1 + variant.splits_on(gpu)) if isinstance(variant, Matmul) else 0
     return binary, driver.load(binary, gpu.index, spare_bytes)
 
 

@@ -22,13 +22,11 @@ def load_affine(packed, bias_at, n, N, adds_bias, V: gl.constexpr):
 def apply_affine(even, odd, affine, row_scales, m, M, V: gl.constexpr):
     even_factor, even_bias = affine[0]
     odd_factor, odd_bias = affine[1]
-    even_factor *= V.gain
-    odd_factor *= V.gain
+    # In this order nothing overflows on the way to a finite result, even for a factor near the end of float32.
     if V.scales_rows:
         row_scale = gl.load(row_scales + m, m < M)
-        return even * even_factor * row_scale + even_bias, odd * odd_factor * row_scale + odd_bias
-    else:
-        return even * even_factor + even_bias, odd * odd_factor + odd_bias
+        even_factor, odd_factor = even_factor * row_scale, odd_factor * row_scale
+    return even * V.gain * even_factor + even_bias, odd * V.gain * odd_factor + odd_bias
 
 
 @gluon.constexpr_function

@@ -101,8 +101,9 @@ def triton_kernel(x, x_stride, y, row_scales, packed, M, N, K, bias_at, runs, V:
         start += runs[run][2] * 128
 
     n = n[:, None]
-    sums *= tl.load(packed.to(tl.pointer_type(tl.float32)) + n, n < N)
+    factors = tl.load(packed.to(tl.pointer_type(tl.float32)) + n, n < N)
     if V.scales_rows:
-        sums *= tl.load(row_scales + m, m < M)
+        factors = factors * tl.load(row_scales + m, m < M)
+    sums *= factors
     sums += tl.load((packed + bias_at).to(tl.pointer_type(tl.float32)) + n, (n < N) & (bias_at != 0), other=0.0)
     tl.store(y + m * N + n, sums.to(y.dtype.element_ty), (m < M) & (n < N))

@@ -101,8 +101,7 @@ def choose(candidates: tuple[Matmul, ...], layout: Layout, rows: int, gpu: Gpu) 
     options = [
         (variant, split)
         for variant in candidates
-        for split in range(1, min(MAX_SPLIT, ceil_div(steps, 2)) + 1 if variant.tile.splits else 2)
-        if variant.shared_bytes(split) <= gpu.shared_bytes
+        for split in range(1, min(MAX_SPLIT, ceil_div(steps, 2)) + 1 if variant.splits_on(gpu) else 2)
     ]
     return min(options, key=lambda option: microseconds(*option, rows, layout.outputs, steps, gpu))
 

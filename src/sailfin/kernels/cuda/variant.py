@@ -8,6 +8,7 @@ import torch
 from ...bits import round_up
 from .codec import STEP, TILE, Codec
 from .decoder import BFLOAT16, FLOAT16, Activation, Decoder, shortfall
+from .gpu import Gpu
 
 MAX_SPLIT = 8  # blocks in a cluster
 RECIPROCAL_BITS = 30
@@ -110,6 +111,9 @@ class Matmul:
     def shared_bytes(self, split: int) -> int:
         """With room for what the compiler adds."""
         return self.tile.ring_bytes + self.spare_bytes(split) + 256
+
+    def splits_on(self, gpu: Gpu) -> bool:
+        return self.tile.splits and self.shared_bytes(2) <= gpu.shared_bytes
 
     def prepare(self, gathers: bool) -> "Prepare":
         return Prepare(self.dtype, gathers, self.dependent)
