@@ -24,7 +24,7 @@ def shapes(tile, processors):
     full = tile.warps_k * max(tile.stages, tile.depth)
     for steps in (2, max(2, full - 1), full + 1, 2 * full + 3):
         yield tile.tokens + 1, tile.outputs + 2, 128 * steps - 64
-    yield 1, 2, 200
+    yield 3, 14, 200
     yield 3, (processors // 2 + 1) * tile.outputs, 192  # padded with blocks that store nothing
     yield 1100, (30 if tile.persistent else 2) * tile.outputs - 6, 192  # two bands, and several tiles in a block
 

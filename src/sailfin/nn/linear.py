@@ -19,6 +19,7 @@ class Linear(torch.nn.Module):
     """`x @ weight.dequantize().T + weight.bias`, from one copy of the weight, packed for the layer's device."""
 
     _buffers: dict[str, Any]
+    _key: str
 
     def __init__(self, weight: QuantizedWeight) -> None:
         super().__init__()

@@ -54,7 +54,7 @@ class Call:
 
     def _matmul(self, inputs: int) -> Callable[..., None]:
         layout, tile = self.layout, self.variant.tile
-        arguments = (0,) * 5 + (self.rows, layout.outputs, inputs, layout.bias_at, layout.places)
+        arguments: tuple = (0,) * 5 + (self.rows, layout.outputs, inputs, layout.bias_at, layout.places)
         token_tiles, output_tiles = ceil_div(self.rows, tile.tokens), ceil_div(layout.outputs, tile.outputs)
         if tile.kernel == "triton":
             return _launch(self.variant, self.gpu, (token_tiles * output_tiles, 1, 1), arguments)

@@ -40,7 +40,7 @@ def _add_ptx() -> str:
 
 
 @gluon.jit
-def over_split(count, reciprocal):
+def over_split(count: gl.tensor, reciprocal: gl.tensor) -> gl.tensor:
     """count // split, exact below 2^27. The host passes the reciprocal, since a division delays a short kernel."""
     return (count.to(gl.int64) * reciprocal >> RECIPROCAL_BITS).to(gl.int32)
 
@@ -51,19 +51,19 @@ def _warps_layout(tile: variant.Tile) -> gl.BlockedLayout:
 
 
 @gluon.jit
-def _threads(TILE: gl.constexpr):
+def _threads(TILE: gl.constexpr) -> gl.tuple:
     return along(TILE.warps_n, 0, _warps_layout(TILE)), along(32, 1, _warps_layout(TILE))
 
 
 @gluon.jit
-def arrive(V: gl.constexpr):
+def arrive(V: gl.constexpr) -> None:
     """Every warp of a cluster calls this once, to say that its block can be sent to."""
     if V.tile.splits and gl.num_programs(0) > 1:
         execute("barrier.cluster.arrive.relaxed;", "", ())
 
 
 @gluon.jit
-def open_inbox(reciprocal, V: gl.constexpr):
+def open_inbox(reciprocal: gl.tensor, V: gl.constexpr) -> None:
     TILE: gl.constexpr = V.tile
     rank, split = gl.program_id(0), gl.num_programs(0)
     if TILE.splits and split > 1:
@@ -74,7 +74,7 @@ def open_inbox(reciprocal, V: gl.constexpr):
 
 
 @gluon.jit
-def _quads(pairs, TILE: gl.constexpr):
+def _quads(pairs: gl.tensor, TILE: gl.constexpr) -> gl.tuple:
     """[tokens, pairs of outputs] -> each lane's first and second token, as [quads, 32]."""
     lanes = pairs.reshape(TILE.tokens // 8, 4, 2, TILE.rows * TILE.warps_n, 8).permute(0, 3, 4, 1, 2)
     first, second = gl.split(lanes.reshape(TILE.quads, 32, 2))
@@ -83,7 +83,17 @@ def _quads(pairs, TILE: gl.constexpr):
 
 
 @gluon.jit
-def add_and_store(y, even, odd, first_token, first_output, M, N, reciprocal, V: gl.constexpr):
+def add_and_store(
+    y: gl.tensor,
+    even: gl.tensor,
+    odd: gl.tensor,
+    first_token: gl.tensor,
+    first_output: gl.tensor,
+    M: gl.tensor,
+    N: gl.tensor,
+    reciprocal: gl.tensor,
+    V: gl.constexpr,
+) -> None:
     TILE: gl.constexpr = V.tile
     TILES: gl.constexpr = TILE.rows * TILE.warps_n
     rank, split = gl.program_id(0), gl.num_programs(0)

@@ -10,6 +10,7 @@ import functools
 import threading
 from collections.abc import Iterator, Sequence
 from ctypes import byref, c_int, c_uint, c_uint64, c_void_p
+from typing import Any
 
 import torch
 
@@ -108,7 +109,7 @@ class Launch:
             len(attributes),
         )
         # Every argument has 8 bytes; a 32-bit parameter reads the low ones.
-        self._slots = (c_uint64 * (len(arguments) + SCRATCH_POINTERS))(*arguments)
+        self._slots: Any = (c_uint64 * (len(arguments) + SCRATCH_POINTERS))(*arguments)
         addresses = self._addresses([ctypes.addressof(self._slots) + 8 * index for index in range(len(self._slots))])
         pointers = (c_void_p * len(addresses))(*addresses)
         self._launch = functools.partial(_library().cuLaunchKernelEx, byref(self._config), function, pointers, None)

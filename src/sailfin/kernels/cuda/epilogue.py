@@ -8,7 +8,9 @@ from .variant import Matmul
 
 
 @gluon.jit
-def load_affine(packed, bias_at, n, N, adds_bias, V: gl.constexpr):
+def load_affine(
+    packed: gl.tensor, bias_at: gl.tensor, n: gl.tensor, N: gl.tensor, adds_bias: gl.tensor, V: gl.constexpr
+) -> gl.tuple:
     """The factors and biases of outputs n and n + 1. They are packed with the weights, so they may load as early."""
     factors = packed.to(gl.pointer_type(gl.float32)) + n
     biases = (packed + bias_at).to(gl.pointer_type(gl.float32)) + n
@@ -19,7 +21,15 @@ def load_affine(packed, bias_at, n, N, adds_bias, V: gl.constexpr):
 
 
 @gluon.jit
-def apply_affine(even, odd, affine, row_scales, m, M, V: gl.constexpr):
+def apply_affine(
+    even: gl.tensor,
+    odd: gl.tensor,
+    affine: gl.tuple,
+    row_scales: gl.tensor,
+    m: gl.tensor,
+    M: gl.tensor,
+    V: gl.constexpr,
+) -> gl.tuple:
     even_factor, even_bias = affine[0]
     odd_factor, odd_bias = affine[1]
     # In this order nothing overflows on the way to a finite result, even for a factor near the end of float32.
@@ -49,7 +59,17 @@ def _store_ptx(variant: Matmul) -> str:
 
 
 @gluon.jit
-def store(y, even, odd, first_token, token, n, M, N, V: gl.constexpr):
+def store(
+    y: gl.tensor,
+    even: gl.tensor,
+    odd: gl.tensor,
+    first_token: gl.tensor,
+    token: gl.tensor,
+    n: gl.tensor,
+    M: gl.tensor,
+    N: gl.tensor,
+    V: gl.constexpr,
+) -> None:
     """The row's offset is added in PTX, or it would be hoisted out of a persistent loop, into too many registers."""
     first_row = (y + first_token.to(gl.int64) * N + n).to(gl.int64)
     operands = first_row, even, odd, M - first_token, N - n, token, N * V.dtype.itemsize

@@ -22,12 +22,14 @@ def operand_type(variant: Matmul) -> gl.dtype:
 
 
 @gluon.jit
-def decode(words, PART: gl.constexpr, PARTS: gl.constexpr, SCALED: gl.constexpr, V: gl.constexpr, RUN: gl.constexpr):
+def decode(
+    words: gl.tuple, PART: gl.constexpr, PARTS: gl.constexpr, SCALED: gl.constexpr, V: gl.constexpr, RUN: gl.constexpr
+) -> gl.tensor:
     """One part of a step as [tiles * 16, 128 / PARTS]. Row 8h + g of a tile is its output 2g + h."""
     TILES: gl.constexpr = words[0].shape[0]
     PAIRS: gl.constexpr = 32 // PARTS
     # With two elements to a call, each result register is a pair of 16-bit elements.
-    doubled = ()
+    doubled: gl.tuple = ()
     for word in gl.static_range(len(words)):
         doubled += (gl.join(words[word], words[word]),)
     pairs = gl.inline_asm_elementwise(
@@ -49,7 +51,7 @@ def _scales_ptx(variant: Matmul, run: int, words: int, group: int) -> str:
 
 
 @gluon.jit
-def group_scales(words, GROUP: gl.constexpr, V: gl.constexpr, RUN: gl.constexpr):
+def group_scales(words: gl.tuple, GROUP: gl.constexpr, V: gl.constexpr, RUN: gl.constexpr) -> gl.tensor:
     """A group's float32 scales, repeated to the sums' shape [tiles * 16, tokens]."""
     TILES: gl.constexpr = words[0].shape[0]
     TOKENS: gl.constexpr = V.tile.tokens
@@ -61,7 +63,7 @@ def group_scales(words, GROUP: gl.constexpr, V: gl.constexpr, RUN: gl.constexpr)
         is_pure=True,
         pack=1,
     )
-    copies = ()
+    copies: gl.tuple = ()
     for _ in gl.static_range(TOKENS // 4):
         copies += (gl.join(even, odd),)
     scales = stack(copies).reshape(TILES, 8, 4, 2, TOKENS // 8, 2)  # tile, g, t, h, block of 8 tokens, e

@@ -16,7 +16,7 @@ async_load = getattr(async_copy, "async_load", None) or async_copy.async_copy_gl
 
 
 @gluon.jit
-def execute(PTX: gl.constexpr, INPUTS: gl.constexpr, operands):
+def execute(PTX: gl.constexpr, INPUTS: gl.constexpr, operands: gl.tuple) -> None:
     """Run PTX for its effect, once per element. Its operands are $1 onwards."""
     gl.inline_asm_elementwise(PTX, "=r" + INPUTS, operands, dtype=gl.int32, is_pure=False, pack=1)
 
@@ -32,14 +32,14 @@ def repeat(item: Any, count: int) -> Any:
 
 
 @gluon.jit
-def spare_shared(BYTES: gl.constexpr):
+def spare_shared(BYTES: gl.constexpr) -> gl.tensor:
     """The address of the last BYTES of shared memory. The launch adds them past what Gluon allocates."""
     PTX: gl.constexpr = "{ .reg .b32 n; mov.u32 $0, global_smem; mov.u32 n, %dynamic_smem_size; add.u32 $0, $0, n; }"
     return gl.inline_asm_elementwise(PTX, "=r", (), dtype=gl.int32, is_pure=True, pack=1) - BYTES
 
 
 @gluon.jit
-def await_phase(address, phase):
+def await_phase(address: gl.tensor, phase: gl.tensor) -> None:
     PTX: gl.constexpr = "{ .reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [$1], $2; @!p bra again; }"
     execute(PTX, ",r,r", (address, phase))
 
@@ -53,7 +53,7 @@ def axis_layout(layout: gl.constexpr, axis: int) -> gl.constexpr:
 
 
 @gluon.jit
-def along(SIZE: gl.constexpr, AXIS: gl.constexpr, LAYOUT: gl.constexpr):
+def along(SIZE: gl.constexpr, AXIS: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tensor:
     """arange(SIZE) along one axis of a layout, with size 1 on the others."""
     index = gl.arange(0, SIZE, layout=axis_layout(LAYOUT, AXIS))
     for other in gl.static_range(gl.constexpr(LAYOUT.rank)):
@@ -63,7 +63,7 @@ def along(SIZE: gl.constexpr, AXIS: gl.constexpr, LAYOUT: gl.constexpr):
 
 
 @gluon.jit
-def stack(tensors):
+def stack(tensors: gl.tuple) -> gl.tensor:
     """2^n tensors -> one with n more axes of size 2, the lowest bit of their index first. No data moves."""
     if len(tensors) == 1:
         return tensors[0]

@@ -47,7 +47,15 @@ def _parts(tile: Tile, codec: Codec) -> int:
 
 
 @gluon.jit
-def _locate_x(context, step, PART: gl.constexpr, PARTS: gl.constexpr, AXIS: gl.constexpr, LAYOUT, TILE: gl.constexpr):
+def _locate_x(
+    context: gl.tuple,
+    step: gl.tensor,
+    PART: gl.constexpr,
+    PARTS: gl.constexpr,
+    AXIS: gl.constexpr,
+    LAYOUT: gl.constexpr,
+    TILE: gl.constexpr,
+) -> gl.tuple:
     """Pointers to a part of each warp's step of x, with the inputs along AXIS, and where they are in range."""
     x, x_stride, first_token, M, start, end, _ = context
     token = first_token + along(TILE.tokens, 3 - AXIS, LAYOUT)
@@ -59,8 +67,8 @@ def _locate_x(context, step, PART: gl.constexpr, PARTS: gl.constexpr, AXIS: gl.c
 
 
 @gluon.jit
-def _load_x(context, step, PARTS: gl.constexpr, TILE: gl.constexpr):
-    parts = ()
+def _load_x(context: gl.tuple, step: gl.tensor, PARTS: gl.constexpr, TILE: gl.constexpr) -> gl.tuple:
+    parts: gl.tuple = ()
     for part in gl.static_range(PARTS):
         pointers, mask = _locate_x(context, step, part, PARTS, 1, gl.DotOperandLayout(1, _sums_layout(TILE), 2), TILE)
         parts += (gl.load(pointers, mask, other=0.0),)
@@ -68,13 +76,15 @@ def _load_x(context, step, PARTS: gl.constexpr, TILE: gl.constexpr):
 
 
 @gluon.jit
-def _stage_x(context, step, slot, TILE: gl.constexpr):
+def _stage_x(context: gl.tuple, step: gl.tensor, slot: gl.tensor, TILE: gl.constexpr) -> None:
     pointers, mask = _locate_x(context, step, 0, 1, 2, _copy_layout(TILE), TILE)
     async_load(context[-1].index(slot), pointers, mask, cache_modifier=".cg")
 
 
 @gluon.jit
-def _multiply(state, context, words, step, V: gl.constexpr, RUN: gl.constexpr):
+def _multiply(
+    state: gl.tuple, context: gl.tuple, words: gl.tuple, step: gl.tensor, V: gl.constexpr, RUN: gl.constexpr
+) -> gl.tuple:
     TILE: gl.constexpr = V.tile
     CODEC: gl.constexpr = codec_of(V, RUN)
     LAYOUT: gl.constexpr = _sums_layout(TILE)
@@ -113,7 +123,15 @@ def _multiply(state, context, words, step, V: gl.constexpr, RUN: gl.constexpr):
 
 
 @gluon.jit
-def _multiply_run(sums, context, queue, stream, steps, V: gl.constexpr, RUN: gl.constexpr):
+def _multiply_run(
+    sums: gl.tensor,
+    context: gl.tuple,
+    queue: gl.tuple,
+    stream: gl.tuple,
+    steps: gl.tensor,
+    V: gl.constexpr,
+    RUN: gl.constexpr,
+) -> gl.tensor:
     TILE: gl.constexpr = V.tile
     first = gl.to_tensor(0)
     if TILE.stages > 0:
@@ -127,7 +145,19 @@ def _multiply_run(sums, context, queue, stream, steps, V: gl.constexpr, RUN: gl.
 
 
 @gluon.jit
-def mma_kernel(x, x_stride, y, row_scales, packed, M, N, K, bias_at, runs, V: gl.constexpr):
+def mma_kernel(
+    x: gl.tensor,
+    x_stride: gl.tensor,
+    y: gl.tensor,
+    row_scales: gl.tensor,
+    packed: gl.tensor,
+    M: gl.tensor,
+    N: gl.tensor,
+    K: gl.tensor,
+    bias_at: gl.tensor,
+    runs: gl.tuple,
+    V: gl.constexpr,
+) -> None:
     TILE: gl.constexpr = V.tile
     TOKENS: gl.constexpr = TILE.tokens
     OUTPUTS: gl.constexpr = TILE.outputs
@@ -152,12 +182,16 @@ def mma_kernel(x, x_stride, y, row_scales, packed, M, N, K, bias_at, runs, V: gl
 
     sums = gl.zeros([WARPS_K, OUTPUTS, TOKENS], gl.float32, _sums_layout(TILE))
     start = gl.to_tensor(0)
+    opened: gl.tuple = ()
     for run in gl.static_range(len(runs)):
-        steps = runs[run][2]
-        stream = open_stream(packed, runs, first_output, N, V, run)
-        queue = fill_queue(stream, gl.to_tensor(0), steps, V, run)
+        # Registers can queue the next run beside this one; shared memory has one queue for all.
+        for coming in gl.static_range(len(opened), min(run + 1 + (TILE.stages == 0), len(runs))):
+            stream = open_stream(packed, runs, first_output, N, V, coming)
+            opened += ((stream, fill_queue(stream, gl.to_tensor(0), runs[coming][2], V, coming)),)
         if V.dependent and run == 0:
             gdc_wait()
+        stream, queue = opened[run]
+        steps = runs[run][2]
         context = x, x_stride, first_token, M, start, gl.minimum(start + steps * 128, K), ring
         sums = _multiply_run(sums, context, queue, stream, steps, V, run)
         start += steps * 128

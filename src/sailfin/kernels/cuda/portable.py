@@ -15,13 +15,13 @@ def _codec_of(variant: Matmul, run: int) -> Codec:
 
 
 @triton.jit
-def _word(step_codes, lane, index, CODEC: tl.constexpr):
+def _word(step_codes: tl.tensor, lane: tl.tensor, index: tl.tensor, CODEC: tl.constexpr) -> tl.tensor:
     vector_words = tl.minimum(4, CODEC.code_words - index // 4 * 4)
     return tl.load(step_codes + index // 4 * 128 + lane * vector_words + index % 4)
 
 
 @triton.jit
-def _codes(step_codes, lane, pair, CODEC: tl.constexpr):
+def _codes(step_codes: tl.tensor, lane: tl.tensor, pair: tl.tensor, CODEC: tl.constexpr) -> tl.tensor:
     """Both codes of each pair, along a new last axis."""
     BITS: tl.constexpr = CODEC.scalar.bits
     index, offset = pair * BITS // 16, pair * BITS % 16
@@ -34,7 +34,7 @@ def _codes(step_codes, lane, pair, CODEC: tl.constexpr):
 
 
 @triton.jit
-def _float_values(codes, CODEC: tl.constexpr):
+def _float_values(codes: tl.tensor, CODEC: tl.constexpr) -> tl.tensor:
     SCALAR: tl.constexpr = CODEC.scalar
     magnitudes = (codes & (1 << SCALAR.bits - 1) - 1) << 10 - SCALAR.mantissa_bits
     halves = (codes >> SCALAR.bits - 1 << 15 | magnitudes).to(tl.int16).to(tl.float16, bitcast=True)
@@ -42,7 +42,7 @@ def _float_values(codes, CODEC: tl.constexpr):
 
 
 @triton.jit
-def _entries(row, index, CODEC: tl.constexpr):
+def _entries(row: tl.tensor, index: tl.tensor, CODEC: tl.constexpr) -> tl.tensor:
     if CODEC.entry_bytes == 1:
         return (tl.load(row + index).to(tl.int16) << _BYTE_SHIFT).to(tl.float16, bitcast=True).to(tl.float32)
     elif CODEC.entry_bytes == 2:
@@ -52,7 +52,7 @@ def _entries(row, index, CODEC: tl.constexpr):
 
 
 @triton.jit
-def _weights(packed, run, n, step, CODEC: tl.constexpr):
+def _weights(packed: tl.tensor, run: tl.tuple, n: tl.tensor, step: tl.tensor, CODEC: tl.constexpr) -> tl.tensor:
     """float32 [outputs, 128]: one step of outputs n."""
     codes_at, table_at, steps = run
     OUTPUTS: tl.constexpr = n.shape[0]
@@ -80,7 +80,19 @@ def _weights(packed, run, n, step, CODEC: tl.constexpr):
 
 
 @triton.jit
-def triton_kernel(x, x_stride, y, row_scales, packed, M, N, K, bias_at, runs, V: tl.constexpr):
+def triton_kernel(
+    x: tl.tensor,
+    x_stride: tl.tensor,
+    y: tl.tensor,
+    row_scales: tl.tensor,
+    packed: tl.tensor,
+    M: tl.tensor,
+    N: tl.tensor,
+    K: tl.tensor,
+    bias_at: tl.tensor,
+    runs: tl.tuple,
+    V: tl.constexpr,
+) -> None:
     TILE: tl.constexpr = V.tile
     TOKENS: tl.constexpr = TILE.tokens
     OUTPUTS: tl.constexpr = TILE.outputs

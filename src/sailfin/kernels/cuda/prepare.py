@@ -10,7 +10,7 @@ BLOCK = tl.constexpr(variant.PREPARE_BLOCK)
 
 
 @triton.jit
-def _row_exponent(row, column_stride, K):
+def _row_exponent(row: tl.tensor, column_stride: tl.tensor, K: tl.tensor) -> tl.tensor:
     """The biased exponent of the row's largest value, within the range where both powers of two are normal."""
     largest = tl.zeros([BLOCK], tl.int32)
     for start in range(0, K, BLOCK):
@@ -21,13 +21,24 @@ def _row_exponent(row, column_stride, K):
 
 
 @triton.jit
-def _sources(gather, start, K, width, V: tl.constexpr):
+def _sources(gather: tl.tensor, start: tl.tensor, K: tl.tensor, width: tl.tensor, V: tl.constexpr) -> tl.tensor:
     columns = start + tl.arange(0, BLOCK)
     return tl.load(gather + columns, columns < width, other=-1) if V.gathers else tl.where(columns < K, columns, -1)
 
 
 @triton.jit
-def prepare_kernel(x, row_stride, column_stride, prepared, row_scales, gather, K, width, shares, V: tl.constexpr):
+def prepare_kernel(
+    x: tl.tensor,
+    row_stride: tl.tensor,
+    column_stride: tl.tensor,
+    prepared: tl.tensor,
+    row_scales: tl.tensor,
+    gather: tl.tensor,
+    K: tl.tensor,
+    width: tl.tensor,
+    shares: tl.tensor,
+    V: tl.constexpr,
+) -> None:
     """`shares` blocks work on each row."""
     m, first = (tl.program_id(0) // shares).to(tl.int64), tl.program_id(0) % shares * BLOCK
     if V.dependent:

@@ -29,7 +29,9 @@ def _lanes_layout(tile: Tile) -> gl.DistributedLinearLayout:
 
 
 @gluon.jit
-def open_stream(packed, runs, first_output, N, V: gl.constexpr, RUN: gl.constexpr):
+def open_stream(
+    packed: gl.tensor, runs: gl.tuple, first_output: gl.tensor, N: gl.tensor, V: gl.constexpr, RUN: gl.constexpr
+) -> gl.tuple:
     """Each tile's codes and table, its warp's turn at the steps, its first slot in the queue, and the lanes."""
     TILE: gl.constexpr = V.tile
     CODEC: gl.constexpr = codec_of(V, RUN)
@@ -46,7 +48,14 @@ def open_stream(packed, runs, first_output, N, V: gl.constexpr, RUN: gl.constexp
 
 
 @gluon.jit
-def _locate(stream, code_offset, table_offset, step, AHEAD: gl.constexpr, CODEC: gl.constexpr):
+def _locate(
+    stream: gl.tuple,
+    code_offset: gl.tensor,
+    table_offset: gl.tensor,
+    step: gl.tensor,
+    AHEAD: gl.constexpr,
+    CODEC: gl.constexpr,
+) -> gl.tuple:
     """Addresses within step + AHEAD. The constant is added last, so that it becomes an offset in the load."""
     turn = stream[2]
     codes = stream[0] + (code_offset + turn * CODEC.step_bytes)
@@ -86,7 +95,9 @@ def _fetch_constraints(words: int) -> str:
 
 
 @gluon.jit
-def _fetch(words, stream, step, AHEAD: gl.constexpr, last, CODEC: gl.constexpr):
+def _fetch(
+    words: gl.tuple, stream: gl.tuple, step: gl.tensor, AHEAD: gl.constexpr, last: gl.tensor, CODEC: gl.constexpr
+) -> gl.tuple:
     """Past the last step the old words stay, in their registers: they are finite, and can only meet zeros in x."""
     lane = stream[4]
     codes, table, step = _locate(stream, lane * 16, lane // 4 * (4 * CODEC.table_words), step, AHEAD, CODEC)
@@ -112,7 +123,9 @@ def _copy_ptx(codec: Codec) -> str:
 
 
 @gluon.jit
-def _copy(slot_offset, stream, step, AHEAD: gl.constexpr, last, CODEC: gl.constexpr):
+def _copy(
+    slot_offset: gl.tensor, stream: gl.tuple, step: gl.tensor, AHEAD: gl.constexpr, last: gl.tensor, CODEC: gl.constexpr
+) -> None:
     """Past the last step a slot fills with zeros."""
     lane = stream[4]
     source = _locate(stream, lane * 16, lane * 16, step, AHEAD, CODEC)
@@ -131,7 +144,7 @@ def _wait_ptx(tile: Tile) -> str:
 
 
 @gluon.jit
-def _take(slot_offset, stream, CODEC: gl.constexpr):
+def _take(slot_offset: gl.tensor, stream: gl.tuple, CODEC: gl.constexpr) -> gl.tuple:
     WORDS: gl.constexpr = CODEC.code_words + CODEC.table_words
     slots, lane = stream[3], stream[4]
     entries = slots + CODEC.step_bytes + lane // 4 * (4 * CODEC.table_words)
@@ -146,12 +159,13 @@ def _take(slot_offset, stream, CODEC: gl.constexpr):
 
 
 @gluon.jit
-def fill_queue(stream, first, last, V: gl.constexpr, RUN: gl.constexpr):
+def fill_queue(stream: gl.tuple, first: gl.tensor, last: gl.tensor, V: gl.constexpr, RUN: gl.constexpr) -> gl.tuple:
     """Start the first loads. Packed weights never change, so this may come before the wait for earlier kernels."""
     TILE: gl.constexpr = V.tile
     DEPTH: gl.constexpr = TILE.depth
     CODEC: gl.constexpr = codec_of(V, RUN)
-    blank, queue = (), ()
+    blank: gl.tuple = ()
+    queue: gl.tuple = ()
     for _ in gl.static_range(CODEC.code_words + CODEC.table_words):
         blank += (gl.to_tensor(0),)
     for slot in gl.static_range(DEPTH):
@@ -164,7 +178,17 @@ def fill_queue(stream, first, last, V: gl.constexpr, RUN: gl.constexpr):
 
 
 @gluon.jit
-def sweep(multiply: gl.constexpr, state, context, queue, stream, first, last, V: gl.constexpr, RUN: gl.constexpr):
+def sweep(
+    multiply: gl.constexpr,
+    state: gl.tuple,
+    context: gl.tuple,
+    queue: gl.tuple,
+    stream: gl.tuple,
+    first: gl.tensor,
+    last: gl.tensor,
+    V: gl.constexpr,
+    RUN: gl.constexpr,
+) -> gl.tuple:
     """`state = multiply(state, context, words, step, V, RUN)` for each step from `first` up to `last`."""
     TILE: gl.constexpr = V.tile
     DEPTH: gl.constexpr = TILE.depth
@@ -185,7 +209,7 @@ def sweep(multiply: gl.constexpr, state, context, queue, stream, first, last, V:
         # Unrolled over the queue: to rotate it would move registers whose loads are still in flight.
         step = first
         while step + (DEPTH - 1) * STRIDE < last:
-            refilled = ()
+            refilled: gl.tuple = ()
             for slot in gl.static_range(DEPTH):
                 state = multiply(state, context, queue[slot], step + slot * STRIDE, V, RUN)
                 refilled += (_fetch(queue[slot], stream, step, (slot + DEPTH) * STRIDE, last, CODEC),)

@@ -25,7 +25,7 @@ _FEW_TOKENS = (
 TILES = {
     "wgmma": (
         *_FEW_TOKENS,
-        Tile("wgmma", 16, warps_n=4, rows=2, stages=6, depth=3, registers=136),
+        Tile("wgmma", 16, warps_n=8, stages=8, depth=3, registers=104),
         Tile("wgmma", 32, warps_n=4, stages=4, depth=3, registers=104),
         Tile("wgmma", 64, warps_n=4, stages=3, depth=3, registers=104),
         Tile("wgmma", 128, warps_n=4, stages=3, depth=3, registers=200),
@@ -43,7 +43,7 @@ TILES = {
     "triton": (Tile("triton", 16, warps_n=4), Tile("triton", 64, warps_n=4)),
     "torch": (),
 }
-NOMINAL_WORDS = 10  # the depths above suit a lane's share of a step of int4 with zero points
+NOMINAL_WORDS = 12  # the most that a lane's share of a step may be at the depths above
 MOST_BLOCKS = 65535  # along a grid's second or third axis
 
 
@@ -57,13 +57,15 @@ class Costs(NamedTuple):
     read_x: float  # for each step of one token
 
 
-DIRECT = Costs(1.6, 0.39, 0.0045, 0.00012, 0.0035)
-STAGED = Costs(2.0, 0.155, 0.0097, 0.00107, 0.00105)
-WGMMA = Costs(2.85, 0.089, 0.0175, 0.00042, 0.0)
-EXCHANGE, EXCHANGE_PER_QUAD = 0.18, 0.018
-BYTES_PER_MICROSECOND = 3.3e6
+DIRECT = Costs(1.93, 0.26, 0.00855, 0.0, 0.0051)
+STAGED = Costs(2.21, 0.081, 0.0113, 0.0012, 0.0004)
+WGMMA = Costs(2.39, 0.074, 0.0233, 0.00041, 0.0)
+EXCHANGE_PER_QUAD = 0.028
+BYTES_PER_MICROSECOND = 3.4e6
 # Large clusters leave some processors of each group unused.
-USABLE_BY_LARGE_CLUSTERS = 0.91
+USABLE_BY_LARGE_CLUSTERS = 0.88
+# Blocks go wherever the previous call leaves room, so each spare place adds this many to the busiest processor.
+CROWDING = 0.24
 
 
 def is_wide(layout: Layout, dtype: torch.dtype) -> bool:
@@ -82,7 +84,8 @@ def variants(layout: Layout, dtype: torch.dtype, gpu: Gpu, path: str) -> tuple[M
 @functools.cache
 def fit(tile: Tile, codecs: tuple[Codec, ...], dtype: torch.dtype, paired: bool, wide: bool, gpu: Gpu) -> Matmul | None:
     """Wider types get a shorter queue: the same bytes are on their way, in the same registers or shared memory."""
-    words = max(codec.code_words + codec.table_words for codec in codecs)
+    widths = sorted(codec.code_words + codec.table_words for codec in codecs)
+    words = sum(widths[-1 if tile.stages else -2 :])
     shortest = 2 if tile.stages else 1
     dependent = gpu.capability >= 90 and tile.kernel != "triton"
     for depth in range(max(shortest, min(tile.depth, tile.depth * NOMINAL_WORDS // words)), shortest - 1, -1):
@@ -103,7 +106,7 @@ def choose(candidates: tuple[Matmul, ...], layout: Layout, rows: int, gpu: Gpu) 
         for variant in candidates
         for split in range(1, min(MAX_SPLIT, ceil_div(steps, 2)) + 1 if variant.splits_on(gpu) else 2)
     ]
-    return min(options, key=lambda option: microseconds(*option, rows, layout.outputs, steps, gpu))
+    return min(options, key=lambda option: microseconds(option[0], option[1], rows, layout.outputs, steps, gpu))
 
 
 def microseconds(variant: Matmul, split: int, rows: int, outputs: int, steps: int, gpu: Gpu) -> float:
@@ -114,14 +117,16 @@ def microseconds(variant: Matmul, split: int, rows: int, outputs: int, steps: in
         return math.inf
     costs = WGMMA if tile.kernel == "wgmma" else STAGED if tile.stages else DIRECT
     processors = gpu.processors * (USABLE_BY_LARGE_CLUSTERS if split > 2 else 1)
-    blocks = math.ceil(token_tiles * output_tiles * split / processors)
+    total = token_tiles * output_tiles * split
+    blocks = math.ceil(total / processors)
     registers = 32 * tile.warps * tile.registers + 128 * 24 * (tile.kernel == "wgmma")
     resident = min(65536 // registers, (gpu.shared_bytes + 1024) // (variant.shared_bytes(split) + 1024))
     waves = ceil_div(blocks, resident)
+    crowd = CROWDING * max(0, resident - blocks) * (2 * total > gpu.processors)
 
     work = tile.warps * tile.rows * (costs.decode + costs.multiply * tile.tokens)
     work += tile.warps_k * min(rows, tile.tokens) * costs.read_x
-    busy = ceil_div(ceil_div(steps, split), tile.warps_k) * (waves * costs.latency + blocks * work)
+    busy = ceil_div(ceil_div(steps, split), tile.warps_k) * (waves * costs.latency + (blocks + crowd) * work)
     busy += costs.start * (1 if tile.persistent else waves)
-    busy += (split > 1) * waves * (EXCHANGE + EXCHANGE_PER_QUAD * tile.quads)
+    busy += (split > 1) * waves * EXCHANGE_PER_QUAD * tile.quads
     return math.hypot(busy, outputs / 16 * steps * variant.slot_bytes / BYTES_PER_MICROSECOND)

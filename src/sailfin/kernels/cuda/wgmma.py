@@ -7,7 +7,7 @@ filled through TMA. A block either works through many tiles, or shares one tile 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from . import cluster, epilogue
@@ -38,7 +38,7 @@ def _pairs_layout(tile: Tile) -> gl.DistributedLinearLayout:
 
 
 @gluon.jit
-def _share(M, N, K, reciprocal, TILE: gl.constexpr):
+def _share(M: gl.tensor, N: gl.tensor, K: gl.tensor, reciprocal: gl.tensor, TILE: gl.constexpr) -> gl.tuple:
     """The range of this block's tiles, and of its steps.
 
     Persistent blocks stride over all tiles. Otherwise the grid is (split of K, tokens, outputs).
@@ -53,7 +53,7 @@ def _share(M, N, K, reciprocal, TILE: gl.constexpr):
 
 
 @gluon.jit
-def _origin(tile, M, N, TILE: gl.constexpr):
+def _origin(tile: gl.tensor, M: gl.tensor, N: gl.tensor, TILE: gl.constexpr) -> gl.tuple:
     """A tile's first token and output. Bands of tokens sweep over the outputs, so a band's x stays in L2."""
     if TILE.persistent:
         per_band = TILE.band * gl.cdiv(N, TILE.outputs)
@@ -65,24 +65,33 @@ def _origin(tile, M, N, TILE: gl.constexpr):
 
 
 @gluon.jit
-def _empty(slot, V: gl.constexpr):
+def _empty(slot: gl.tensor, V: gl.constexpr) -> gl.tensor:
     """The barrier that says a slot is free. Each warp arrives by itself, where Gluon's would make all warps meet."""
     return spare_shared(V.barriers_from_end) + 8 * slot
 
 
 @gluon.jit
-def _release(slot, V: gl.constexpr):
+def _release(slot: gl.tensor, V: gl.constexpr) -> None:
     execute(_RELEASE, ",r,r", (_empty(slot, V), slot))
 
 
 @gluon.jit
-def _advance(slot, phase, STAGES: gl.constexpr):
+def _advance(slot: gl.tensor, phase: gl.tensor, STAGES: gl.constexpr) -> gl.tuple:
     wraps = slot == STAGES - 1
     return gl.where(wraps, 0, slot + 1), phase ^ wraps.to(gl.int32)
 
 
 @gluon.jit
-def _produce(x, ring, full, M, N, K, reciprocal, V: gl.constexpr):
+def _produce(
+    x: tma.tensor_descriptor,
+    ring: gl.shared_memory_descriptor,
+    full: gl.shared_memory_descriptor,
+    M: gl.tensor,
+    N: gl.tensor,
+    K: gl.tensor,
+    reciprocal: gl.tensor,
+    V: gl.constexpr,
+) -> None:
     TILE: gl.constexpr = V.tile
     tiles, first, last = _share(M, N, K, reciprocal, TILE)
     cluster.arrive(V)
@@ -98,7 +107,9 @@ def _produce(x, ring, full, M, N, K, reciprocal, V: gl.constexpr):
 
 
 @gluon.jit
-def _multiply(state, context, words, step, V: gl.constexpr, RUN: gl.constexpr):
+def _multiply(
+    state: gl.tuple, context: gl.tuple, words: gl.tuple, step: gl.tensor, V: gl.constexpr, RUN: gl.constexpr
+) -> gl.tuple:
     """Each part is decoded while the tensor cores work on the one before, which may belong to the last step."""
     TILE: gl.constexpr = V.tile
     PARTS: gl.constexpr = TILE.parts
@@ -120,7 +131,20 @@ def _multiply(state, context, words, step, V: gl.constexpr, RUN: gl.constexpr):
 
 
 @gluon.jit
-def _consume(ring, full, y, row_scales, packed, M, N, K, bias_at, runs, reciprocal, V: gl.constexpr):
+def _consume(
+    ring: gl.shared_memory_descriptor,
+    full: gl.shared_memory_descriptor,
+    y: gl.tensor,
+    row_scales: gl.tensor,
+    packed: gl.tensor,
+    M: gl.tensor,
+    N: gl.tensor,
+    K: gl.tensor,
+    bias_at: gl.tensor,
+    runs: gl.tuple,
+    reciprocal: gl.tensor,
+    V: gl.constexpr,
+) -> None:
     TILE: gl.constexpr = V.tile
     TOKENS: gl.constexpr = TILE.tokens
     TILES: gl.constexpr = TILE.rows * TILE.warps_n
@@ -164,7 +188,19 @@ def _consume(ring, full, y, row_scales, packed, M, N, K, bias_at, runs, reciproc
 
 
 @gluon.jit
-def wgmma_kernel(x, y, row_scales, packed, M, N, K, bias_at, runs, reciprocal, V: gl.constexpr):
+def wgmma_kernel(
+    x: tma.tensor_descriptor,
+    y: gl.tensor,
+    row_scales: gl.tensor,
+    packed: gl.tensor,
+    M: gl.tensor,
+    N: gl.tensor,
+    K: gl.tensor,
+    bias_at: gl.tensor,
+    runs: gl.tuple,
+    reciprocal: gl.tensor,
+    V: gl.constexpr,
+) -> None:
     TILE: gl.constexpr = V.tile
     TOKENS: gl.constexpr = TILE.tokens
     STAGES: gl.constexpr = TILE.stages
