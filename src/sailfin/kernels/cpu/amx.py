@@ -17,7 +17,7 @@ from .jit import at, call
 from .tiles import Variant, span_field
 from .vectors import I8, I16, I32, I64, VOID, Address, Code, Value, vector
 
-LEAST_ROWS = 16  # where the tiles have paid for decoding to bfloat16
+LEAST_ROWS = 20  # where the tiles have paid for decoding to bfloat16
 
 TILE_HEIGHT, TILE_WIDTH, TILE_BYTES, TILE_INPUTS = 16, 64, 1024, 32
 SLICE_INPUTS = 512  # a decoded slice stays in the first-level cache

@@ -6,14 +6,14 @@ import numpy as np
 import torch
 
 from ... import bits
-from . import jit, threads
+from . import jit, targets, threads
 from .codes import PANEL
 from .driver import PLAN, SEGMENT, SEGMENT_BYTES, SUMS_BYTES, Program, panel_streams
 from .jit import at, call
 from .tiles import Variant
 from .vectors import F32, I32, I64, Code, Value
 
-LEAST_ROWS = 128  # where the faster products have paid for writing the weights out and reading them again
+LEAST_ROWS = 192  # where the faster products have paid for writing the weights out and reading them again
 SLAB_BYTES = 8 << 20  # stays in cache, and the allocator reuses it without page faults
 LEAST_SLAB_OUTPUTS = 256
 
@@ -23,7 +23,9 @@ SLAB = jit.record("plan weights decoders places matrix stride first_panel")
 def is_faster(variants: Sequence[Variant]) -> bool:
     """Whether torch's float32 matmul beats the kernels at many rows. In a forked child its threads would hang."""
     target, floats = variants[0].coding.target, all(variant.coding.uses_floats for variant in variants)
-    return not threads.forked and (target.name == "generic" or (floats and target.name != "avx512"))
+    # torch's BLAS keeps up with AVX-512 only on Intel's CPUs, which their matrix unit gives away.
+    keeps_up = target.name != "avx512" or "amx-tile" in targets.cpu_features()
+    return not threads.forked and (target.name == "generic" or (floats and keeps_up))
 
 
 def decode(
