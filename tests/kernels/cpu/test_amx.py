@@ -62,7 +62,7 @@ def unit(isa, monkeypatch):
     ],
 )
 def test_each_kind_of_weight(scalar, group, zeros, scale_dtype):
-    for n, k, rows in ((300, 1100, 16), (33, 530, 49), (64, 200, amx.CHUNK_ROWS + 17)):
+    for n, k, rows in ((300, 1100, amx.LEAST_ROWS), (33, 530, 49), (64, 200, amx.CHUNK_ROWS + 17)):
         weight = random_weight(n, k, scalar, group, zeros=zeros, scale_dtype=scale_dtype, bias=n < 100)
         layer, x = Linear(weight), torch.randn(rows, k).bfloat16()
         assert_matches(layer(x), weight, x)
