@@ -14,6 +14,7 @@ from ...errors import CheckpointError, InputError
 from ...kernels.packed import back_end
 from ...weight import FLOAT_DTYPES
 from .architecture import blaming, model_class, read_config, read_generation_config
+from .attention import avoid_cudnn_attention
 from .placement import missing_weights
 from .quantizer import Job
 
@@ -62,6 +63,7 @@ def load(
     for name, stored, described in report["mismatched_keys"]:
         raise CheckpointError(f"{name} has shape {tuple(stored)}, but {CONFIG} describes {tuple(described)}")
     model.hf_quantizer.fill(model)
+    avoid_cudnn_attention(model)
     model.name_or_path = model.config.name_or_path = str(checkpoint.folder)
     return model
 
