@@ -20,7 +20,7 @@ from .gpu_weights import TYPES, random_weight
 
 GRID = ["6144x4096", "4096x4096", "28672x4096", "4096x14336", "2048x2048", "1024x3072", "8192x28672"]
 TOKENS = [1, 4, 16, 32, 64, 128, 256, 1024, 4096]
-BANDS = {"1-4": (1, 4), "5-64": (5, 64), "65-256": (65, 256), "above": (257, 2**31), "all": (1, 2**31)}
+BANDS = ((1, 4), (5, 64), (65, 256), (257, 2**31), (1, 2**31))
 MODES = ("back to back", "with a kernel between calls")
 ERROR_LIMITS = {"float16": 1e-3, "bfloat16": 5e-3}
 REPLAYS = 9
@@ -134,12 +134,12 @@ def summarise(kind: str, cells: list[Cell]) -> None:
     names = list(dict.fromkeys(name for cell in cells for name in over_ours(cell)))
     modes = list(dict.fromkeys(cell.mode for cell in cells))
     rows = []
-    for band, (fewest, most) in BANDS.items():
+    for fewest, most in BANDS:
         by_mode = [[over_ours(c) for c in cells if c.mode == mode and fewest <= c.tokens <= most] for mode in modes]
-        if by_mode[0]:
+        if counts := [cell.tokens for cell in cells if fewest <= cell.tokens <= most]:
             means = [" / ".join(report.mean_ratio(r[n] for r in ratios if n in r) for ratios in by_mode) for n in names]
             worst = " / ".join(f"{min(r.get('best peer', 1) for r in ratios):.2f}" for ratios in by_mode)
-            rows.append([band, *means, worst])
+            rows.append([f"{min(counts)}-{max(counts)}", *means, worst])
     report.show(f"{kind}: their time over ours, {' / '.join(modes)}", ["tokens", *names, "worst cell"], rows)
     first = [cell for cell in cells if cell.mode == modes[0]]
     rows = [

@@ -150,6 +150,14 @@ def test_compiles_as_one_graph(weight):
         assert torch.equal(compiled(x), layer(x * 2) * 2)
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no tracing")
+@pytest.mark.filterwarnings("ignore")
+def test_a_trace_records_the_product(weight):
+    traced = torch.jit.trace(sailfin.Linear(weight).forward, random_input(weight, 2), check_trace=False)
+    x = random_input(weight, 2)
+    assert_matches(traced(x), weight, x)
+
+
 def test_only_one_matrix_is_a_layer():
     with pytest.raises(sailfin.WeightError, match="not Tensor"):
         sailfin.Linear(torch.zeros(4, 4))

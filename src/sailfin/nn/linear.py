@@ -12,6 +12,8 @@ from ..kernels.packed import Layout, pack
 from ..state import HEADER, from_state, to_state
 from ..weight import FLOAT_DTYPES, QuantizedWeight
 
+# A trace that missed the operator would return unwritten memory. Newer torch has no tracing.
+_is_tracing = getattr(torch._C, "_is_tracing", bool)
 _PACKING = ("_key", "_layout", "_remainder", "_device", "_on_gpu", "_captured", "_loaded")
 
 
@@ -36,7 +38,7 @@ class Linear(torch.nn.Module):
             raise self._input_error(x)
         if out is not None:
             self._check_out(x, out)
-        if is_compiling() or (x.requires_grad and torch.is_grad_enabled()) or x.is_meta:
+        if is_compiling() or (x.requires_grad and torch.is_grad_enabled()) or x.is_meta or _is_tracing():
             y = torch.ops.sailfin.linear(x, packed, self._key)
             return y if out is None else out.copy_(y)
 

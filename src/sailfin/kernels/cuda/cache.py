@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import hashlib
-import importlib.metadata
+import importlib.util
 import logging
 import os
 import tempfile
@@ -14,6 +14,7 @@ import safetensors
 import safetensors.torch
 import torch
 
+from ...errors import KernelError
 from .variant import Matmul, Prepare
 
 log = logging.getLogger(__name__)
@@ -34,8 +35,12 @@ def folder() -> Path:
 
 @functools.cache
 def source_digest() -> str:
-    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
-    return hashlib.sha256(sources + importlib.metadata.version("triton").encode()).hexdigest()
+    """Of our kernels, and of the file that holds Triton's version: importing it would cost more than a cache hit."""
+    triton = importlib.util.find_spec("triton")
+    if triton is None or triton.origin is None:
+        raise KernelError("Triton is not installed")
+    paths = [*sorted(Path(__file__).parent.glob("*.py")), Path(triton.origin)]
+    return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()
 
 
 def path_of(variant: Matmul | Prepare, arch: int) -> Path:

@@ -91,15 +91,8 @@ def _load(variant: Matmul | Prepare, gpu: Gpu) -> tuple[cache.Binary, c_void_p]:
 def _launch(variant: Matmul | Prepare, gpu: Gpu, grid: tuple[int, ...], arguments: tuple) -> Callable[..., None]:
     if not gpu.capability:
         return launch_through_triton(variant, gpu, grid, arguments)
-    return driver.Launch(
-        *_load(variant, gpu),
-        gpu.index,
-        grid,
-        _flat(arguments),
-        variant.dependent,
-        1,
-        variant.queue_from_end if isinstance(variant, Matmul) else 0,
-    )
+    spare_bytes = variant.spare_bytes(1) if isinstance(variant, Matmul) else 0
+    return driver.Launch(*_load(variant, gpu), gpu.index, grid, _flat(arguments), variant.dependent, 1, spare_bytes)
 
 
 def launch_through_triton(
