@@ -47,6 +47,18 @@ def test_random_shapes_orders_and_dtypes(isa, kind):
         assert_same_weight(layer.export(), weight)
 
 
+@pytest.mark.parametrize("name", SCALARS)
+def test_every_type_in_drawn_groups(name):
+    """On this CPU's own instruction set only, since each draw compiles."""
+    rng = random.Random(name)
+    for group in (16, rng.choice([64, 160, -1])):
+        zeros = None if SCALARS[name].is_float else rng.choice([None, "int", "float"])
+        weight = random_weight(rng.randint(20, 70), rng.randint(200, 500), name, group, zeros=zeros, outer=True)
+        for rows in (2, 7):
+            x = torch.randn(rows, weight.shape[1]).to(rng.choice(DTYPES))
+            assert_matches(Linear(weight)(x), weight, x)
+
+
 @pytest.mark.parametrize("inputs", [1, 15, 16, 17, 31, 33])
 def test_fewer_inputs_than_a_block(inputs):
     for groups in (16, -1):
