@@ -129,3 +129,13 @@ def test_nan_and_infinity_stay_in_their_rows(each_path, dtype):
 def test_bad_calls_name_their_cause(x, out, message):
     with pytest.raises(sailfin.InputError, match=message):
         sailfin.Linear(random_weight(16, 128))(x, out)
+
+
+def test_tensors_that_only_wrap_others_reach_no_kernel(device):
+    from torch.testing._internal.two_tensor import TwoTensor
+
+    weight = random_weight(48, 512, device=device)
+    layer, x = sailfin.Linear(weight), random_input(weight, 4)
+    y = layer(TwoTensor(x, -x))
+    assert_matches(y.b, weight, -x)
+    assert_matches(layer(x, out=y).b, weight, x)

@@ -38,7 +38,10 @@ class Linear(torch.nn.Module):
             raise self._input_error(x)
         if out is not None:
             self._check_out(x, out)
-        if is_compiling() or (x.requires_grad and torch.is_grad_enabled()) or x.is_meta or _is_tracing():
+        wrapped = type(x) is not torch.Tensor  # A subclass may own no memory for a kernel to read.
+        if wrapped or is_compiling() or (x.requires_grad and torch.is_grad_enabled()) or x.is_meta or _is_tracing():
+            if wrapped and hasattr(x, "device_mesh"):
+                raise InputError("x is a DTensor: shard this layer with Sailfin's ColumnParallel or RowParallel")
             y = torch.ops.sailfin.linear(x, packed, self._key)
             return y if out is None else out.copy_(y)
 
@@ -46,7 +49,8 @@ class Linear(torch.nn.Module):
             self.__dict__["_captured"] = True
         if out is None:
             return ops.multiply(self._layout, packed, x)
-        if not (x.numel() and out.is_contiguous()) or out.requires_grad or _may_overlap(x, out):
+        plain = type(out) is torch.Tensor and out.is_contiguous() and not out.requires_grad
+        if not (x.numel() and plain) or _may_overlap(x, out):
             return out.copy_(ops.multiply(self._layout, packed, x))
         self._layout.multiply(packed, x, out, x.numel() // self.in_features)
         torch.autograd.graph.increment_version(out)
