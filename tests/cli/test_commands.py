@@ -8,7 +8,6 @@ import pytest
 import torch
 
 import sailfin
-from sailfin.cli import main
 from sailfin.quantize import SCHEMES
 from tests.folders import (
     GPTQ,
@@ -27,17 +26,6 @@ from tests.folders import (
 from tests.weights import random_weight
 
 TEMPLATE = "{% for m in messages %}t9 {{ m.content }} {% endfor %}t9"
-
-
-@pytest.fixture
-def sailfin_cli(capsys):
-    def run(*arguments):
-        capsys.readouterr()
-        with pytest.raises(SystemExit) as stop:
-            main([str(argument) for argument in arguments])
-        return (stop.value.code, *capsys.readouterr())
-
-    return run
 
 
 @pytest.fixture(scope="module")

@@ -10,13 +10,14 @@ import typer
 
 from ..errors import SailfinError
 from .convert import convert, quantize
+from .evaluate import evaluate
 from .inspect import inspect
 from .run import run
 from .terminal import LogLines, say
 from .warmup import warmup
 
 app = typer.Typer(
-    help="Run, quantize, convert and inspect weight-only quantized language models.",
+    help="Run, quantize, convert, inspect and evaluate weight-only quantized language models.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -27,6 +28,7 @@ app.command()(run)
 app.command()(quantize)
 app.command()(convert)
 app.command()(inspect)
+app.command("eval")(evaluate)
 app.command()(warmup)
 
 

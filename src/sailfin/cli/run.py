@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from .options import SCHEMES, GroupSize, Model, Symmetric
+from .options import Device, Dtype, GroupSize, Model, Quantize, Symmetric
 from .terminal import progress_bar, quiet_libraries, say, say_notes, show
 
 if TYPE_CHECKING:
@@ -17,9 +17,7 @@ if TYPE_CHECKING:
 def run(
     model: Model,
     prompt: Annotated[str | None, typer.Option(help="Answer this and exit. Without it, chat line by line.")] = None,
-    quantize: Annotated[
-        str | None, typer.Option(metavar="SCHEME", help=f"Quantize a dense model while loading: {SCHEMES}.")
-    ] = None,
+    quantize: Quantize = None,
     group_size: GroupSize = None,
     symmetric: Symmetric = None,
     system: Annotated[str | None, typer.Option(help="A system message.")] = None,
@@ -29,8 +27,8 @@ def run(
         float | None, typer.Option(min=0, help="0 takes the likeliest token. [default: the model's own]")
     ] = None,
     seed: Annotated[int | None, typer.Option(min=0, max=2**63, help="Makes sampling repeatable.")] = None,
-    device: Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N. [default: the GPU if there is one]")] = None,
-    dtype: Annotated[str | None, typer.Option(help="float16, bfloat16 or float32. [default: the model's own]")] = None,
+    device: Device = None,
+    dtype: Dtype = None,
 ) -> None:
     """Generate text with a model."""
     start = time.perf_counter()
