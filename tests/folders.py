@@ -81,3 +81,12 @@ def logits(model, input_ids=None):
 
 def relative_error(actual, wanted):
     return float((actual - wanted).norm() / wanted.norm())
+
+
+def act_order_copy(tmp_path):
+    folder = copy_of(GPTQ, tmp_path)
+    indices = {name: tensor for name, tensor in all_tensors(folder).items() if name.endswith("g_idx")}
+    edit_tensors(folder, {name: groups[torch.randperm(len(groups))] for name, groups in indices.items()})
+    edit_config(folder, {"desc_act": True})
+    (folder / "quantize_config.json").unlink()
+    return folder

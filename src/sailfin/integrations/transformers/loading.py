@@ -4,6 +4,7 @@ import os
 from typing import Any
 
 import torch
+from torch.distributed.device_mesh import DeviceMesh
 from transformers import PreTrainedModel
 
 from ...checkpoint.folder import CONFIG
@@ -28,15 +29,16 @@ def load(
     group_size: int | None = None,
     symmetric: bool | None = None,
     attn_implementation: str | None = None,
+    mesh: DeviceMesh | None = None,
     progress: Progress | None = None,
 ) -> PreTrainedModel:
     """A folder or hub id as a transformers model whose quantized layers are Sailfin's.
 
     `device` defaults to the GPU if there is one, and `dtype` to the model's own. `quantize` names a scheme for a dense
-    checkpoint, which `group_size` and `symmetric` adjust; the output head then becomes int8. `progress` is called
-    with the number of layers done and their total.
+    checkpoint, which `group_size` and `symmetric` adjust; the output head then becomes int8. With a `mesh`, this
+    process packs only its shard of each layer. `progress` is called with the number of layers done and their total.
     """
-    device = _chosen_device(device)
+    device = _chosen_device(getattr(mesh, "device_type", None) if device is None else device)
     recipe = None if quantize is None else Recipe(quantize, group_size, symmetric)
     if recipe is None and (group_size, symmetric) != (None, None):
         raise InputError("a group size or symmetry applies only together with a scheme to quantize to")
@@ -44,7 +46,7 @@ def load(
     if recipe is not None:
         checkpoint.require_dense()
     config = read_config(checkpoint)
-    job = Job(recipe, progress, checkpoint=checkpoint, device=device)
+    job = Job(recipe, progress, checkpoint=checkpoint, device=device, mesh=mesh)
     options: dict[str, Any] = {} if attn_implementation is None else {"attn_implementation": attn_implementation}
     with blaming(checkpoint.folder / CONFIG):
         model, report = model_class(config).from_pretrained(

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
 from transformers import PreTrainedModel
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
@@ -44,6 +45,7 @@ class Job(QuantizationConfigMixin):
 
     checkpoint: Checkpoint = field(kw_only=True)
     device: torch.device = field(kw_only=True)
+    mesh: DeviceMesh | None = field(default=None, kw_only=True)
     recipe: Recipe | None = None
     progress: Progress | None = None
     dense: dict[str, Deferred] = field(default_factory=dict)
@@ -58,7 +60,7 @@ class Job(QuantizationConfigMixin):
 
 @register_quantizer(METHOD)
 class SailfinQuantizer(HfQuantizer):
-    is_trainable = False
+    is_trainable = True  # through adapters
     is_compileable = False  # or `generate` would compile unasked, for minutes, whenever the cache is static
 
     def is_serializable(self) -> bool:
@@ -83,6 +85,11 @@ class SailfinQuantizer(HfQuantizer):
         _warn_of(list(placement.decoded.values()), "is no plain linear layer, so it is decoded to a dense weight")
         _warn_of(placement.unused, f"is stored, but {type(model).__name__} has no such layer")
 
+        self._styles = {}
+        if job.mesh is not None:
+            from .sharding import plan_for  # Some builds of torch have no torch.distributed.
+
+            self._styles = plan_for(model, job.mesh)
         for owner in {place.owner for place in placement.places}:
             model.set_submodule(owner, Vacancy(model.get_submodule(owner)))
         _untie(model, {f"{place.owner}.weight" for place in placement.places})
@@ -97,10 +104,14 @@ class SailfinQuantizer(HfQuantizer):
         del self._placement
         for owner in {place.owner for place in placement.places if place.projection}:
             model.set_submodule(owner, LoopedExperts(model.get_submodule(owner).original))
+        for path in self._styles.keys() - {place.owner for place in placement.places}:
+            self._styles[path]._apply(model.get_submodule(path), job.mesh)
         model.to(job.device)
         for place in tracked(placement.places, job.progress):
             with naming(place.module), triton_guard.avoided():
-                layers = _layers(place, job, dtype)
+                style = self._styles.get(place.owner)
+                build = partial(ModelLinear, dtype=dtype) if style is None else partial(style.layer, mesh=job.mesh)
+                layers = _layers(place, job, dtype, build)
             for path, layer in zip(place.paths, layers, strict=True):
                 parent, _, name = path.rpartition(".")
                 model.get_submodule(parent).add_module(name, layer)
@@ -109,13 +120,13 @@ class SailfinQuantizer(HfQuantizer):
         self.origin.adopt(model)
 
 
-def _layers(place: Place, job: Job, dtype: torch.dtype) -> list[nn.Module]:
+def _layers(place: Place, job: Job, dtype: torch.dtype, build: Callable[..., nn.Module]) -> list[nn.Module]:
     checkpoint, stacked = job.checkpoint, len(place.shape) == 3
     if place.dense is None:
         checkpoint.schema.expect_outputs(place.module, place.shape[-2])
         weight = checkpoint.decode(place.module, job.device)
         _check(place, weight.shape, weight.bias is not None)
-        return [ModelLinear(part, dtype) for part in (unstack(weight) if stacked else [weight])]
+        return [build(part) for part in (unstack(weight) if stacked else [weight])]
 
     dense, bias = place.dense.read(checkpoint)
     _check(place, tuple(dense.shape), bias is not None)
@@ -125,7 +136,7 @@ def _layers(place: Place, job: Job, dtype: torch.dtype) -> list[nn.Module]:
         if job.recipe is None:
             layers.append(_dense_layer(matrix, offsets, dtype))
         else:
-            layers.append(ModelLinear(job.recipe.apply(matrix, offsets, place.dense.is_head), dtype))
+            layers.append(build(job.recipe.apply(matrix, offsets, place.dense.is_head)))
     return layers
 
 

@@ -44,13 +44,15 @@ class Origin:
 
     def stored_tensors(self, model: PreTrainedModel) -> Tensors:
         """Also puts the settings that go with them into the model's config."""
+        if any(type(module).__name__ == "ShardedLinear" for module in model.modules()):
+            raise ConversionError("this model holds one rank's shards: save it unsharded")
         if self._decoded:
             raise ConversionError(f"{self._decoded[0]} was decoded on loading, so it cannot be saved as it was stored")
         tensors = dict(self._activations)
         traits: dict[str, Settings] = {}
         for place in self._places:
             layers = [model.get_submodule(path) for path in place.paths]
-            if place.dense and self._recipe is None and len(layers) == 1 and isinstance(layers[0], nn.Linear):
+            if place.dense and self._recipe is None and len(layers) == 1 and type(layers[0]) is nn.Linear:
                 parts = layers[0].state_dict()
             else:
                 with naming(f"cannot save {place.module}"):
