@@ -11,8 +11,20 @@ from ...errors import InputError
 from ...nn.linear import Linear
 from ...weight import QuantizedWeight
 
+_FROZEN = (
+    "a quantized layer's weight cannot be changed in place or trained. To merge an adapter, load it onto the dense "
+    "model; initialisations that rewrite the weight, such as PiSSA and OLoRA, need that model too"
+)
 
-class ModelLinear(Linear):
+
+class _PassesForLinear(nn.Linear):
+    """Libraries such as PEFT find the layers to adapt by this type."""
+
+    def __init__(self) -> None:
+        nn.Module.__init__(self)
+
+
+class ModelLinear(Linear, _PassesForLinear):
     """A `Linear` that also has `weight` and `bias`, since model code reads them, mostly for a dtype or a device."""
 
     def __init__(self, weight: QuantizedWeight, dtype: torch.dtype) -> None:
@@ -20,11 +32,11 @@ class ModelLinear(Linear):
         self._dtype, self._has_bias = dtype, weight.bias is not None
 
     @property
-    def weight(self) -> torch.Tensor:
+    def weight(self) -> torch.Tensor:  # type: ignore[override]
         return _DenseView.of(lambda: self.export().dequantize(), (self.out_features, self.in_features), *self._place)
 
     @property
-    def bias(self) -> torch.Tensor | None:
+    def bias(self) -> torch.Tensor | None:  # type: ignore[override]
         return _DenseView.of(lambda: self.export().bias, (self.out_features,), *self._place) if self._has_bias else None
 
     @property
@@ -48,14 +60,34 @@ class _DenseView(torch.Tensor):
         view.decode = lambda: read().to(dtype)
         return view
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        # A layer makes a new view each time, so these would be lost without a word.
+        if name == "data" or (name == "requires_grad" and value):
+            raise InputError(_FROZEN)
+        super().__setattr__(name, value)
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        self.requires_grad = requires_grad
+        return self
+
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if func is torch.ops.aten.detach.default:
             return cls.of(args[0].decode, args[0].shape, args[0].dtype, args[0].device)
         if func._schema.is_mutable and isinstance(args[0], cls):
-            raise InputError("a quantized layer's weight cannot be changed in place")
+            raise InputError(_FROZEN)
         args, kwargs = tree_map_only(cls, lambda view: view.decode(), (args, kwargs or {}))
         return func(*args, **kwargs)
+
+
+def _refuse_full_training(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+    """PEFT would copy a quantized layer, find no parameters in it and train nothing. It offers no hook to say so."""
+    is_copied = type(parent).__name__ == "ModulesToSaveWrapper" and name == "original_module"
+    if is_copied and child is not None and any(isinstance(module, Linear) for module in child.modules()):
+        raise InputError("modules_to_save names a quantized layer, which cannot be trained: put it in target_modules")
+
+
+nn.modules.module.register_module_module_registration_hook(_refuse_full_training)
 
 
 class Vacancy(nn.Module):
