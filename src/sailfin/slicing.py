@@ -65,7 +65,7 @@ def shard(weight: QuantizedWeight, dim: int, rank: int, world_size: int) -> Quan
         raise WeightError(
             f"dimension {dim} has size {weight.shape[dim]}, which {world_size} ranks cannot share equally"
         )
-    cut = (_cut_experts, _cut_outputs, _cut_inputs)[dim % axes - axes]
+    cut = (_cut_experts, cut_outputs, _cut_inputs)[dim % axes - axes]
     return weight if world_size == 1 else cut(weight, slice(rank * length, (rank + 1) * length))
 
 
@@ -75,7 +75,7 @@ def _cut_experts(weight: QuantizedWeight, experts: slice) -> QuantizedWeight:
     return replace(weight, runs=runs, **tensors)
 
 
-def _cut_outputs(weight: QuantizedWeight, rows: slice) -> QuantizedWeight:
+def cut_outputs(weight: QuantizedWeight, rows: slice) -> QuantizedWeight:
     height = weight.block_rows
     if rows.start // height == (rows.stop - 1) // height or rows.start % height == 0:
         blocks = slice(rows.start // height, bits.ceil_div(rows.stop, height))

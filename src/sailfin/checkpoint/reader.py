@@ -98,6 +98,10 @@ class Checkpoint(Mapping[str, QuantizedWeight]):
                 f"{self.folder} is already quantized ({self.format}); quantize the original model instead"
             )
 
+    def part_dtypes(self, module: str) -> dict[str, torch.dtype]:
+        """Of a layer's tensors, by short name."""
+        return {part: self.tensors[name].dtype for part, name in self._parts[module].items()}
+
     def stored_bytes(self, module: str) -> int:
         return sum(self.tensors.stored[name].nbytes for name in self._parts[module].values())
 
