@@ -79,6 +79,7 @@ def test_a_cache_that_cannot_be_written_fails_warmup_but_no_call(folder, capsys)
 def test_bad_options_name_their_cause(monkeypatch, capsys):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
     assert warmup(COMMAND[:2]) == 1 and "--arch 90" in capsys.readouterr().err
+    assert warmup([*COMMAND, "--arch", "9"]) == 1 and "--arch must be one of" in capsys.readouterr().err
     assert warmup([*COMMAND, "--dtype", "int8"]) == 1 and "--dtype must be" in capsys.readouterr().err
 
 

@@ -14,12 +14,15 @@ if TYPE_CHECKING:
     from ..checkpoint.progress import Progress
     from ..weight import QuantizedWeight
 
+# The compiler answers any other number with pages of PTX, or by ending the process.
+CAPABILITIES = (70, 75, 80, 86, 87, 89, 90, 100, 103, 110, 120, 121)
+
 
 def warmup(
     model: Model,
     arch: Annotated[
         list[int] | None,
-        typer.Option(min=70, help="An NVIDIA compute capability, such as 90; may repeat. [default: this machine's]"),
+        typer.Option(help="An NVIDIA compute capability, such as 90; may repeat. [default: this machine's]"),
     ] = None,
     dtype: Annotated[
         list[str] | None, typer.Option(help="Of activations; may repeat. [default: float16 and bfloat16]")
@@ -42,6 +45,8 @@ def warmup(
     dtypes = [getattr(torch, name, None) for name in dtype or ("float16", "bfloat16")]
     if any(found not in FLOAT_DTYPES for found in dtypes):
         raise InputError(f"--dtype must be float16, bfloat16 or float32, not {' and '.join(dtype or ())}")
+    for unknown in set(arch or ()) - set(CAPABILITIES):
+        raise InputError(f"--arch must be one of {', '.join(map(str, CAPABILITIES))}, not {unknown}")
     capabilities = set(arch or (gpu_at(index).capability for index in range(torch.cuda.device_count()))) - {0}
     if not capabilities:
         raise InputError("there is no NVIDIA GPU here: name the one to compile for, as in --arch 90")
