@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from ..errors import InputError, KernelError, last_line
-from .options import SCHEMES, GroupSize, Model, Symmetric
+from .options import GroupSize, Model, Quantize, Symmetric
 from .terminal import progress_bar, quiet_libraries, say, say_notes
 
 if TYPE_CHECKING:
@@ -27,9 +27,7 @@ def warmup(
     dtype: Annotated[
         list[str] | None, typer.Option(help="Of activations; may repeat. [default: float16 and bfloat16]")
     ] = None,
-    quantize: Annotated[
-        str | None, typer.Option(metavar="SCHEME", help=f"As a dense model will be quantized: {SCHEMES}.")
-    ] = None,
+    quantize: Quantize = None,
     group_size: GroupSize = None,
     symmetric: Symmetric = None,
 ) -> None:

@@ -65,7 +65,7 @@ class Conversation:
         self._seen: list[int] = []
         self._cache: dict[str, Any] = {}  # under the name that this release of transformers gives it
 
-        self._settings = settings = model.generation_config
+        settings = model.generation_config
         ends = settings.eos_token_id if isinstance(settings.eos_token_id, list) else [settings.eos_token_id]
         self._ends = [token for token in dict.fromkeys([*ends, tokenizer.eos_token_id]) if token is not None]
         settings.eos_token_id = self._ends or None
