@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import sailfin
-from sailfin.kernels.cuda import cache, call, dispatch, tiles
+from sailfin.kernels.cuda import cache, dispatch, launch, tiles
 from sailfin.kernels.cuda.gpu import Gpu, gpu_at
 from sailfin.kernels.cuda.warmup import layout_of
 from tests.paths import forget_choices
@@ -64,7 +64,7 @@ def breaking(monkeypatch):
             return build(variant, arch)
 
         monkeypatch.setattr(cache, "binary_of", binary_of)
-        call._load.cache_clear()
+        launch.load.cache_clear()
 
     return fail
 
@@ -94,7 +94,7 @@ def test_a_forced_path_never_falls_back(breaking, monkeypatch):
 def test_kernels_that_the_driver_rejects_fall_back(monkeypatch, caplog):
     """As when the driver is older than the assembler."""
     monkeypatch.setattr(cache, "binary_of", lambda *_: cache.Binary("kernel", 32, 0, b".version 99.0\n.target sm_90\n"))
-    call._load.cache_clear()
+    launch.load.cache_clear()
     weight = random_weight(64, 256, device="cuda")
     x = random_input(weight, 1)
     assert_matches(sailfin.Linear(weight)(x), weight, x)

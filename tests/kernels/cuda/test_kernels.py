@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import sailfin
-from sailfin.kernels.cuda import call, tiles
+from sailfin.kernels.cuda import call, launch, tiles
 from sailfin.kernels.cuda.gpu import gpu_at
 from tests import edges
 from tests.weights import DTYPES, KINDS, assert_matches, random_input, random_weight
@@ -43,7 +43,7 @@ def test_more_than_two_billion_elements(gpu_path, rows, n, k):
 
 def test_tritons_own_launcher_runs_the_plain_kernels(monkeypatch):
     """The way that AMD GPUs take."""
-    monkeypatch.setattr(call, "_launch", call.launch_through_triton)
+    monkeypatch.setattr(launch, "launcher", launch.launcher_of_triton)
     weight = KINDS["exl2"](70, 500, "cuda")
     layer, x, y = sailfin.Linear(weight), random_input(weight, 5, torch.float32), torch.empty(5, 70, device="cuda")
     gpu = gpu_at(0)

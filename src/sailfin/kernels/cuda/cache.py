@@ -15,7 +15,7 @@ import safetensors.torch
 import torch
 
 from ...errors import KernelError
-from .variant import Matmul, Prepare
+from .variant import Kernel
 
 log = logging.getLogger(__name__)
 
@@ -39,15 +39,15 @@ def source_digest() -> str:
     triton = importlib.util.find_spec("triton")
     if triton is None or triton.origin is None:
         raise KernelError("Triton is not installed")
-    paths = [*sorted(Path(__file__).parent.glob("*.py")), Path(triton.origin)]
+    paths = [*sorted(Path(__file__).parent.rglob("*.py")), Path(triton.origin)]
     return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()
 
 
-def path_of(variant: Matmul | Prepare, arch: int) -> Path:
+def path_of(variant: Kernel, arch: int) -> Path:
     return folder() / f"sm{arch}-{hashlib.sha256(f'{source_digest()}{variant}'.encode()).hexdigest()[:32]}.safetensors"
 
 
-def read(variant: Matmul | Prepare, arch: int) -> Binary | None:
+def read(variant: Kernel, arch: int) -> Binary | None:
     """None if the kernel is missing or damaged."""
     with (
         contextlib.suppress(OSError, safetensors.SafetensorError),
@@ -59,14 +59,14 @@ def read(variant: Matmul | Prepare, arch: int) -> Binary | None:
     return None
 
 
-def build(variant: Matmul | Prepare, arch: int) -> Binary:
+def build(variant: Kernel, arch: int) -> Binary:
     from .compiler import compile_variant
 
     kernel = compile_variant(variant, arch)
     return Binary(kernel.metadata.name, 32 * kernel.metadata.num_warps, kernel.metadata.shared, kernel.asm["cubin"])
 
 
-def write(variant: Matmul | Prepare, arch: int, binary: Binary) -> None:
+def write(variant: Kernel, arch: int, binary: Binary) -> None:
     """A file appears whole or not at all, so builds may be killed or run at once without a lock."""
     facts = {name: str(getattr(binary, name)) for name in ("name", "threads", "shared_bytes")}
     facts["sha256"] = hashlib.sha256(binary.image).hexdigest()
@@ -78,7 +78,7 @@ def write(variant: Matmul | Prepare, arch: int, binary: Binary) -> None:
         Path(staging, path.name).replace(path)
 
 
-def binary_of(variant: Matmul | Prepare, arch: int) -> Binary:
+def binary_of(variant: Kernel, arch: int) -> Binary:
     if (binary := read(variant, arch)) is None:
         binary = build(variant, arch)
         try:

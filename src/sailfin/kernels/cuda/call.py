@@ -1,16 +1,15 @@
 """Everything about a call that its layout, token count, dtype and GPU decide, worked out once."""
 
 import functools
-from collections.abc import Callable, Sequence
-from ctypes import c_void_p
+from collections.abc import Callable
 
 import torch
 
 from ...bits import ceil_div
-from . import cache, driver
+from . import launch
 from .gpu import Gpu
 from .layout import Layout
-from .variant import PREPARE_BLOCK, RECIPROCAL_BITS, Matmul, Prepare
+from .variant import PREPARE_BLOCK, RECIPROCAL_BITS, Matmul
 
 
 class Call:
@@ -50,14 +49,16 @@ class Call:
         layout = self.layout
         shares = min(ceil_div(layout.width, PREPARE_BLOCK), ceil_div(4 * self.gpu.processors, self.rows))
         arguments = (0,) * 6 + (layout.inputs, layout.width, shares)
-        return _launch(self.variant.prepare(bool(layout.gather_at)), self.gpu, (self.rows * shares, 1, 1), arguments)
+        return launch.launcher(
+            self.variant.prepare(bool(layout.gather_at)), self.gpu, (self.rows * shares, 1, 1), arguments
+        )
 
     def _matmul(self, inputs: int) -> Callable[..., None]:
         layout, tile = self.layout, self.variant.tile
         arguments: tuple = (0,) * 5 + (self.rows, layout.outputs, inputs, layout.bias_at, layout.places)
         token_tiles, output_tiles = ceil_div(self.rows, tile.tokens), ceil_div(layout.outputs, tile.outputs)
         if tile.kernel == "triton":
-            return _launch(self.variant, self.gpu, (token_tiles * output_tiles, 1, 1), arguments)
+            return launch.launcher(self.variant, self.gpu, (token_tiles * output_tiles, 1, 1), arguments)
         # Blocks of the next call take every free place. Unless each call has one on every processor, two of the same
         # call end up sharing one, and finish late. Blocks past the last output store nothing.
         filling = self.gpu.processors // (token_tiles * self.split)
@@ -65,47 +66,13 @@ class Call:
             output_tiles = filling
         if tile.kernel == "mma":
             bands = ceil_div(token_tiles, tile.band)
-            return _launch(self.variant, self.gpu, (ceil_div(token_tiles, bands), output_tiles, bands), arguments)
+            return launch.launcher(
+                self.variant, self.gpu, (ceil_div(token_tiles, bands), output_tiles, bands), arguments
+            )
 
         grid = (self.split, token_tiles, output_tiles)
         if tile.persistent:
             grid = (min(token_tiles * ceil_div(layout.outputs, tile.outputs), self.gpu.processors), 1, 1)
         arguments += (ceil_div(1 << RECIPROCAL_BITS, self.split),)
-        spare_bytes = self.variant.spare_bytes(self.split)
-        kernel = _load(self.variant, self.gpu)
-        launch = driver.TensorMapLaunch(*kernel, self.gpu.index, grid, _flat(arguments), True, self.split, spare_bytes)
-        return launch.describe(self.rows, inputs, tile.tokens)
-
-
-def _flat(arguments: Sequence) -> list[int]:
-    return [leaf for item in arguments for leaf in (_flat(item) if isinstance(item, tuple) else [item])]
-
-
-@functools.cache
-def _load(variant: Matmul | Prepare, gpu: Gpu) -> tuple[cache.Binary, c_void_p]:
-    binary = cache.binary_of(variant, gpu.capability)
-    spare_bytes = variant.spare_bytes(1 + variant.splits_on(gpu)) if isinstance(variant, Matmul) else 0
-    return binary, driver.load(binary, gpu.index, spare_bytes)
-
-
-def _launch(variant: Matmul | Prepare, gpu: Gpu, grid: tuple[int, ...], arguments: tuple) -> Callable[..., None]:
-    if not gpu.capability:
-        return launch_through_triton(variant, gpu, grid, arguments)
-    spare_bytes = variant.spare_bytes(1) if isinstance(variant, Matmul) else 0
-    return driver.Launch(*_load(variant, gpu), gpu.index, grid, _flat(arguments), variant.dependent, 1, spare_bytes)
-
-
-def launch_through_triton(
-    variant: Matmul | Prepare, gpu: Gpu, grid: tuple[int, ...], arguments: tuple
-) -> Callable[..., None]:
-    """For GPUs that the CUDA driver does not run."""
-    from .compiler import compile_variant
-
-    with torch.cuda.device(gpu.index):
-        run = compile_variant(variant, gpu.arch)[grid]
-
-    def launch(*leading: int) -> None:
-        with torch.cuda.device(gpu.index):
-            run(*leading, *arguments[len(leading) :], variant)
-
-    return launch
+        matrix = self.rows, inputs, tile.tokens
+        return launch.tensor_map_launcher(self.variant, self.gpu, grid, arguments, self.split, matrix)

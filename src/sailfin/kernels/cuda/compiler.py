@@ -3,7 +3,6 @@
 import re
 from typing import Any
 
-import torch
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, CompiledKernel
@@ -11,19 +10,17 @@ from triton.compiler import ASTSource, CompiledKernel
 from ...errors import KernelError
 from .cache import source_digest
 from .driver import DESCRIPTOR_SCALARS, SCRATCH_POINTERS
-from .variant import Matmul, Prepare, activation_of
-
-TYPE_NAMES = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32"}
+from .variant import Kernel
 
 
-def compile_variant(variant: Matmul | Prepare, arch: int | str) -> CompiledKernel:
+def compile_variant(variant: Kernel, arch: int | str) -> CompiledKernel:
     """`arch` is an NVIDIA capability such as 90, or an AMD name such as "gfx942"."""
-    kernel, types, options = _prepare(variant) if isinstance(variant, Prepare) else _matmul(variant)
+    kernel, types, aligned_names, options = variant.source()
     signature = {name: types.get(name, "i32") for name in kernel.arg_names} | {"V": "constexpr"}
     aligned = {
         (index,): [["tt.divisibility", 8 if signature[name] in ("i32", "i64") else 16]]
         for index, name in enumerate(kernel.arg_names)
-        if name in types.get("aligned", ())
+        if name in aligned_names
     }
     source = _source_type(kernel)(kernel, signature, {"V": variant}, aligned)
     # Triton's cache key sees the kernels' text, but not the Python that writes their PTX.
@@ -61,51 +58,3 @@ def _source_type(kernel: Any) -> type:
     from triton.experimental.gluon._runtime import GluonASTSource
 
     return GluonASTSource
-
-
-def _prepare(variant: Prepare) -> tuple[Any, dict[str, Any], dict[str, Any]]:
-    from .prepare import prepare_kernel
-
-    types = {
-        "x": "*" + TYPE_NAMES[variant.dtype],
-        "row_stride": "i64",
-        "column_stride": "i64",
-        "prepared": "*" + TYPE_NAMES[activation_of(variant.dtype).dtype],
-        "row_scales": "*fp32",
-        "gather": "*i32",
-        "aligned": ("prepared", "gather", "width"),
-    }
-    return prepare_kernel, types, {"num_warps": 4}
-
-
-def _matmul(variant: Matmul) -> tuple[Any, dict[str, Any], dict[str, Any]]:
-    """Each kernel is imported when it is needed, so that a fault in Gluon leaves the plain one usable."""
-    tile, operand = variant.tile, TYPE_NAMES[variant.activation.dtype]
-    types = {
-        "x": "*" + operand,
-        "x_stride": "i64",
-        "y": "*" + TYPE_NAMES[variant.dtype],
-        "row_scales": "*fp32",
-        "packed": "*u8",
-        "bias_at": "i64",
-        "runs": (("i64", "i64", "i32"),) * len(variant.codecs),
-        "aligned": ("x", "x_stride", "packed", "K"),
-    }
-    if tile.kernel == "triton":
-        from .portable import triton_kernel
-
-        return triton_kernel, types, {"num_warps": tile.warps, "num_stages": 1}
-    if tile.kernel == "mma":
-        from .mma import mma_kernel
-
-        return mma_kernel, types, {"num_warps": tile.warps, "maxnreg": tile.registers}
-
-    from triton.experimental.gluon.language import NVMMASharedLayout
-
-    from .wgmma import wgmma_kernel
-
-    types |= {"x": f"tensordesc<{operand}[{tile.tokens}, 128],{NVMMASharedLayout(128, 16)!r}>", "aligned": ("packed",)}
-    # A block starts with equal shares; its producer then hands all but 24 registers to the consumers.
-    consumers = tile.warps_n // 4
-    share = -(-(consumers * tile.registers + 24) // (8 * (consumers + 1))) * 8
-    return wgmma_kernel, types, {"num_warps": tile.warps, "maxnreg": share}

@@ -1,7 +1,7 @@
 """What a kernel is compiled for. Sizes are run-time arguments, so layers of all shapes share these."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 
@@ -15,6 +15,31 @@ RECIPROCAL_BITS = 30
 QUAD_BYTES = 32 * 4 * 4
 INBOX_HEADER = 128
 PREPARE_BLOCK = 1024
+TYPE_NAMES = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32"}
+
+
+class Source(NamedTuple):
+    function: Any  # its last parameter, V, is the variant
+    types: dict[str, Any]  # of the parameters that are not i32
+    aligned: tuple[str, ...]  # pointers to 16 bytes, and integers that are multiples of 8
+    options: dict[str, Any]
+
+
+class Kernel:
+    """A variant of a kernel: a frozen dataclass whose `repr` names it in the cache."""
+
+    dependent: bool  # launched while the previous kernel still runs
+
+    def source(self) -> Source:
+        """Imports the kernel, so that a cache hit needs no Triton, and a fault in Gluon leaves plain Triton usable."""
+        raise NotImplementedError
+
+    def spare_bytes(self, split: int) -> int:
+        """Shared memory past what the compiler allocates."""
+        return 0
+
+    def splits_on(self, gpu: Gpu) -> bool:
+        return False
 
 
 @dataclass(frozen=True)
@@ -65,12 +90,12 @@ class Tile:
 
 
 @dataclass(frozen=True)
-class Matmul:
+class Matmul(Kernel):
     tile: Tile
     codecs: tuple[Codec, ...]
     dtype: torch.dtype  # of the caller's x and y
     paired: bool  # two neighbouring outputs can be stored at once
-    dependent: bool  # launched while the previous kernel still runs
+    dependent: bool
     wide: bool = False  # multiplies in float32
 
     @property
@@ -121,9 +146,40 @@ class Matmul:
     def decoder(self, run: int, words: list[str]) -> Decoder:
         return Decoder(self.codecs[run], self.activation, words)
 
+    def source(self) -> Source:
+        tile, operand = self.tile, TYPE_NAMES[self.activation.dtype]
+        types = {
+            "x": "*" + operand,
+            "x_stride": "i64",
+            "y": "*" + TYPE_NAMES[self.dtype],
+            "row_scales": "*fp32",
+            "packed": "*u8",
+            "bias_at": "i64",
+            "runs": (("i64", "i64", "i32"),) * len(self.codecs),
+        }
+        aligned = ("x", "x_stride", "packed", "K")
+        if tile.kernel == "triton":
+            from .portable import triton_kernel
+
+            return Source(triton_kernel, types, aligned, {"num_warps": tile.warps, "num_stages": 1})
+        if tile.kernel == "mma":
+            from .mma import mma_kernel
+
+            return Source(mma_kernel, types, aligned, {"num_warps": tile.warps, "maxnreg": tile.registers})
+
+        from triton.experimental.gluon.language import NVMMASharedLayout
+
+        from .wgmma import wgmma_kernel
+
+        types["x"] = f"tensordesc<{operand}[{tile.tokens}, 128],{NVMMASharedLayout(128, 16)!r}>"
+        # A block starts with equal shares; its producer then hands all but 24 registers to the consumers.
+        consumers = tile.warps_n // 4
+        share = -(-(consumers * tile.registers + 24) // (8 * (consumers + 1))) * 8
+        return Source(wgmma_kernel, types, ("packed",), {"num_warps": tile.warps, "maxnreg": share})
+
 
 @dataclass(frozen=True)
-class Prepare:
+class Prepare(Kernel):
     dtype: torch.dtype
     gathers: bool
     dependent: bool
@@ -131,6 +187,19 @@ class Prepare:
     @property
     def scales_rows(self) -> bool:
         return self.dtype == torch.float32
+
+    def source(self) -> Source:
+        from .prepare import prepare_kernel
+
+        types = {
+            "x": "*" + TYPE_NAMES[self.dtype],
+            "row_stride": "i64",
+            "column_stride": "i64",
+            "prepared": "*" + TYPE_NAMES[activation_of(self.dtype).dtype],
+            "row_scales": "*fp32",
+            "gather": "*i32",
+        }
+        return Source(prepare_kernel, types, ("prepared", "gather", "width"), {"num_warps": 4})
 
 
 def activation_of(dtype: torch.dtype) -> Activation:

@@ -13,7 +13,7 @@ from . import GRANULARITY, cache, tiles
 from .dispatch import paths_for
 from .gpu import Gpu, gpu_at
 from .layout import Layout, describe
-from .variant import Matmul, Prepare
+from .variant import Kernel
 
 CHAT_TOKENS = (1, 16, 32, 64, 128)
 
@@ -23,11 +23,9 @@ def layout_of(weight: QuantizedWeight) -> Layout:
     return describe(segment(weight, GRANULARITY)[0])[0]
 
 
-def needed(
-    layouts: Iterable[Layout], dtype: torch.dtype, gpu: Gpu, tokens: Iterable[int] | None = None
-) -> set[Matmul | Prepare]:
+def needed(layouts: Iterable[Layout], dtype: torch.dtype, gpu: Gpu, tokens: Iterable[int] | None = None) -> set[Kernel]:
     """The kernels for calls with these token counts, or with any."""
-    found: set[Matmul | Prepare] = set()
+    found: set[Kernel] = set()
     for layout in set(layouts):
         candidates = next(filter(None, (tiles.variants(layout, dtype, gpu, path) for path in paths_for(gpu))), ())
         if candidates:
@@ -38,12 +36,10 @@ def needed(
     return found
 
 
-def compile_all(
-    variants: Iterable[Matmul | Prepare], capability: int, progress: Callable[[int, int], None] | None = None
-) -> int:
+def compile_all(variants: Iterable[Kernel], capability: int, progress: Callable[[int, int], None] | None = None) -> int:
     """Puts the variants in the cache, and returns how many it had to compile."""
 
-    def build(variant: Matmul | Prepare) -> None:
+    def build(variant: Kernel) -> None:
         cache.write(variant, capability, cache.build(variant, capability))
 
     missing = [variant for variant in variants if cache.read(variant, capability) is None]
