@@ -11,7 +11,9 @@ from .errors import CheckpointError, ConversionError, InputError, KernelError, S
 if TYPE_CHECKING:
     from .checkpoint.reader import Checkpoint
     from .formats import from_tensors
+    from .gates import Gate
     from .integrations.transformers.loading import load
+    from .nn.experts import Experts
     from .nn.linear import Linear
     from .quantize import quantize
     from .slicing import concat
@@ -21,6 +23,8 @@ __all__ = [
     "Checkpoint",
     "CheckpointError",
     "ConversionError",
+    "Experts",
+    "Gate",
     "InputError",
     "KernelError",
     "Linear",
@@ -35,6 +39,8 @@ __all__ = [
 # torch and transformers take seconds to import, so each name is loaded when it is first used.
 _HOMES = {
     "Checkpoint": ".checkpoint.reader",
+    "Experts": ".nn.experts",
+    "Gate": ".gates",
     "Linear": ".nn.linear",
     "QuantizedWeight": ".weight",
     "concat": ".slicing",

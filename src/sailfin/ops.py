@@ -11,6 +11,7 @@ import torch
 
 from .kernels import panels
 from .kernels.packed import Layout
+from .kernels.segments import PLAIN
 
 # What torch's own compiled code allocates with. It skips the dispatcher, which is a quarter of a small call.
 _empty_on_cpu = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
@@ -18,7 +19,10 @@ _empty_on_cpu = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-
 _layouts: dict[str, Layout] = {}
 _library = torch.library.Library("sailfin", "DEF")
 _library.define("linear(Tensor x, Tensor packed, str layout) -> Tensor")
-_library.define("input_gradient(Tensor grad, Tensor packed, str layout) -> Tensor")
+_library.define("input_gradient(Tensor grad, Tensor packed, str layout, Tensor? x=None) -> Tensor")
+_ROUTED = "Tensor x, Tensor ids, Tensor weights, Tensor first, Tensor down, str first_layout, str down_layout"
+_library.define(f"experts({_ROUTED}) -> Tensor")
+_library.define(f"expert_gradients(Tensor grad, {_ROUTED}) -> (Tensor, Tensor)")
 
 
 def register(layout: Layout) -> tuple[str, Layout]:
@@ -35,7 +39,7 @@ def _result_geometry(shape: torch.Size, outputs: int) -> tuple[tuple[int, ...], 
 
 
 def multiply(layout: Layout, packed: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
-    size, strides, rows = _result_geometry(x.shape, layout.outputs)
+    size, strides, rows = _result_geometry(x.shape, getattr(layout, "mode", PLAIN).width(layout.outputs))
     out = _empty_on_cpu(size, strides, x.dtype) if x.is_cpu else x.new_empty(*size)
     if rows:
         layout.multiply(packed, x, out, rows)
@@ -46,31 +50,84 @@ def _linear(x: torch.Tensor, packed: torch.Tensor, layout: str) -> torch.Tensor:
     return multiply(_layouts[layout], packed, x)
 
 
-def _input_gradient(grad: torch.Tensor, packed: torch.Tensor, layout: str) -> torch.Tensor:
-    return panels.input_gradient(_layouts[layout].unpack(packed), grad)
+def _input_gradient(
+    grad: torch.Tensor, packed: torch.Tensor, layout: str, x: torch.Tensor | None = None
+) -> torch.Tensor:
+    return panels.input_gradient(_layouts[layout].unpack(packed), grad, x)
+
+
+def experts(
+    x: torch.Tensor,
+    ids: torch.Tensor,
+    weights: torch.Tensor,
+    first: torch.Tensor,
+    down: torch.Tensor,
+    first_layout: str,
+    down_layout: str,
+) -> torch.Tensor:
+    second = _layouts[down_layout]
+    if not ids.numel():
+        return x.new_zeros(x.shape[0], second.outputs)
+    out = x.new_empty(x.shape[0], second.outputs)
+    routed = x.contiguous(), ids.contiguous(), weights.contiguous()
+    _layouts[first_layout].multiply_experts(first, second, down, *routed, out)
+    return out
+
+
+def _expert_gradients(*arguments: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    *tensors, first, down, first_layout, down_layout = arguments
+    return panels.expert_gradients(_layouts[first_layout].unpack(first), _layouts[down_layout].unpack(down), *tensors)
 
 
 _library.impl("linear", _linear, "CompositeExplicitAutograd")
 _library.impl("input_gradient", _input_gradient, "CompositeExplicitAutograd")
+_library.impl("experts", experts, "CompositeExplicitAutograd")
+_library.impl("expert_gradients", _expert_gradients, "CompositeExplicitAutograd")
 
 
 @torch.library.register_fake("sailfin::linear", lib=_library)
 def _linear_shape(x: torch.Tensor, packed: torch.Tensor, layout: str) -> torch.Tensor:
-    return x.new_empty((*x.shape[:-1], _layouts[layout].outputs))
+    return x.new_empty((*x.shape[:-1], getattr(_layouts[layout], "mode", PLAIN).width(_layouts[layout].outputs)))
 
 
 @torch.library.register_fake("sailfin::input_gradient", lib=_library)
-def _input_gradient_shape(grad: torch.Tensor, packed: torch.Tensor, layout: str) -> torch.Tensor:
+def _input_gradient_shape(
+    grad: torch.Tensor, packed: torch.Tensor, layout: str, x: torch.Tensor | None = None
+) -> torch.Tensor:
     return grad.new_empty((*grad.shape[:-1], _layouts[layout].inputs))
 
 
+@torch.library.register_fake("sailfin::experts", lib=_library)
+def _experts_shape(x: torch.Tensor, *arguments: Any) -> torch.Tensor:
+    return x.new_empty((x.shape[0], _layouts[arguments[-1]].outputs))
+
+
+@torch.library.register_fake("sailfin::expert_gradients", lib=_library)
+def _expert_gradients_shapes(
+    grad: torch.Tensor, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, *stacks: Any
+) -> tuple[torch.Tensor, torch.Tensor]:
+    return x.new_empty(x.shape), weights.new_empty(weights.shape)
+
+
 def _save_weight(ctx: Any, inputs: tuple[torch.Tensor, torch.Tensor, str], output: torch.Tensor) -> None:
-    _, packed, ctx.layout = inputs
-    ctx.save_for_backward(packed)
+    x, packed, ctx.layout = inputs
+    ctx.save_for_backward(packed, x if getattr(_layouts[ctx.layout], "mode", PLAIN).gate else None)
 
 
 def _backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None, None]:
-    return torch.ops.sailfin.input_gradient(grad, *ctx.saved_tensors, ctx.layout), None, None
+    packed, x = ctx.saved_tensors
+    return torch.ops.sailfin.input_gradient(grad, packed, ctx.layout, x), None, None
+
+
+def _save_routing(ctx: Any, inputs: tuple, output: torch.Tensor) -> None:
+    ctx.layouts = inputs[-2:]
+    ctx.save_for_backward(*inputs[:-2])
+
+
+def _experts_backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    of_x, of_weights = torch.ops.sailfin.expert_gradients(grad, *ctx.saved_tensors, *ctx.layouts)
+    return of_x, None, of_weights, None, None, None, None
 
 
 torch.library.register_autograd("sailfin::linear", _backward, setup_context=_save_weight, lib=_library)
+torch.library.register_autograd("sailfin::experts", _experts_backward, setup_context=_save_routing, lib=_library)

@@ -32,14 +32,14 @@ def column_groups(group_sizes: tuple[int, ...], device: torch.device) -> torch.T
 
 
 def inverse_order(order: torch.Tensor) -> torch.Tensor:
-    """int64 [K]: the stored column of each input."""
-    natural = torch.arange(len(order), device=order.device)
-    return torch.empty_like(natural).index_copy_(0, order.long(), natural)
+    """int64 [..., K]: the stored column of each input."""
+    natural = torch.arange(order.shape[-1], device=order.device).expand_as(order)
+    return natural.new_empty(order.shape).scatter_(-1, order.long(), natural)
 
 
 def unless_natural(order: torch.Tensor) -> torch.Tensor | None:
     """`order` as a weight holds it."""
-    return None if torch.equal(order.long(), torch.arange(len(order), device=order.device)) else order.int()
+    return None if (order == torch.arange(order.shape[-1], device=order.device)).all() else order.int()
 
 
 def all_finite(tensor: torch.Tensor) -> bool:
@@ -90,8 +90,8 @@ class Run:
 class QuantizedWeight:
     """`W[n, order[j]] = (value(code[n, j]) - zero[n, group(j)]) * scale[n, group(j)] * outer_scale[n]`.
 
-    Every tensor keeps the encoding it was stored in, so that formats convert exactly. All but `order` start with
-    the expert axis, if there is one. G counts the groups of all runs.
+    Every tensor keeps the encoding it was stored in, so that formats convert exactly. All start with the expert
+    axis, if there is one; experts that share an `order` may leave it out. G counts the groups of all runs.
     """
 
     runs: tuple[Run, ...]
@@ -194,7 +194,7 @@ class QuantizedWeight:
     def _dequantize_slabs(self, dense: torch.Tensor) -> None:
         scales, zeros = self.group_scales(), self.group_zeros()
         outer = None if self.outer_scale is None else self.outer_scale.expand(self.shape[:-1])[..., None]
-        positions = None if self.order is None else inverse_order(self.order)
+        positions = None if self.order is None else inverse_order(self.order)[..., None, :]
         runs = [replace(run, codes=repack.contiguous(run.codes)) for run in self.runs]
         for rows in bits.slabs(self.shape[-2], dense[..., 0, :].numel(), self.device):
             tables = (self.by_run(None if table is None else table[..., rows, :]) for table in (scales, zeros))
@@ -244,7 +244,7 @@ class QuantizedWeight:
         self._expect("scales", self.scales, SCALE_DTYPES if self.scale_maxima is None else (torch.uint8,), table)
         self._expect("scale_maxima", self.scale_maxima, (torch.float16,), (*experts, groups))
         self._expect("zeros", self.zeros, (torch.uint8, *FLOAT_DTYPES), table)
-        self._expect("order", self.order, (torch.int32,), (inputs,))
+        self._expect("order", self.order, (torch.int32,), (inputs,), (*experts, inputs))
         self._expect("outer_scale", self.outer_scale, (torch.float32,), (*experts, 1), (*experts, outputs))
         self._expect("bias", self.bias, FLOAT_DTYPES, (*experts, outputs))
 
@@ -258,7 +258,7 @@ class QuantizedWeight:
         if tensor.dtype not in dtypes:
             raise WeightError(f"{name} must be {' or '.join(map(str, dtypes))}, not {tensor.dtype}")
         if tuple(tensor.shape) not in shapes:
-            wanted = " or ".join(map(str, shapes))
+            wanted = " or ".join(map(str, dict.fromkeys(shapes)))
             raise WeightError(f"{name} has shape {tuple(tensor.shape)}, but a {self.shape} weight needs {wanted}")
         if tensor.device != self.device:
             raise WeightError(f"{name} is on {tensor.device}, but the scales are on {self.device}")
@@ -272,8 +272,8 @@ class QuantizedWeight:
         if outer is not None and self.outer_divides and not outer.all():
             raise WeightError("outer_scale divides by zero")
         if self.order is not None:
-            natural = torch.arange(len(self.order), dtype=torch.int32, device=self.device)
-            if not torch.equal(self.order.sort().values, natural):
+            natural = torch.arange(self.shape[-1], dtype=torch.int32, device=self.device)
+            if not torch.equal(self.order.sort().values, natural.expand_as(self.order)):
                 raise WeightError("order is not a permutation of the inputs")
         for run, zeros in zip(self.runs, self.by_run(self.zeros), strict=True):
             _check_run_values(run, zeros)

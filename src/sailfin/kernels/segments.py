@@ -7,12 +7,37 @@ import torch
 import torch.nn.functional as F
 
 from .. import bits
+from ..errors import InputError
+from ..gates import Gate
 from ..scalars import Scalar
 from ..weight import QuantizedWeight, Run
 
 # Each output's largest possible weight lands just under 2^15: the most range that float16 gives without overflow.
 TOP_EXPONENT = 15
 SMALLEST_NORMAL_HALF = 2.0**-14
+ACTIVATIONS = ("fp8", "int8")
+
+
+@dataclass(frozen=True)
+class Mode:
+    """How a packed weight is run."""
+
+    gate: Gate | None = None  # row 2i is gate i and row 2i + 1 is up i; applied in float32, after factor and bias
+    activations: str | None = None  # the 8-bit type that each row of x is rounded to
+    batch_invariant: bool = False  # a row's bits do not depend on the rest of the batch
+
+    def __post_init__(self) -> None:
+        if self.activations is not None and self.activations not in ACTIVATIONS:
+            raise InputError(f"activations must be {' or '.join(ACTIVATIONS)}, not {self.activations!r}")
+        if self.activations and self.batch_invariant:
+            raise InputError("8-bit activations cannot be combined with batch_invariant")
+
+    def width(self, outputs: int) -> int:
+        """The columns of a call's result."""
+        return outputs if self.gate is None else outputs // 2
+
+
+PLAIN = Mode()
 
 
 @dataclass(frozen=True)
@@ -21,6 +46,7 @@ class Granularity:
 
     step: int  # a segment's inputs are a multiple of this; so is any group size outside `small_groups`
     small_groups: tuple[int, ...]  # divisors of `step`
+    rows: int = 16  # each expert of a stack starts at a multiple of this
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,6 +65,10 @@ class Segment:
     def groups(self) -> int:
         return bits.ceil_div(self.inputs, self.group_size)
 
+    def cut(self, rows: slice | torch.Tensor) -> "Segment":
+        scales, zeros = (None if table is None else table[rows] for table in (self.scales, self.zeros))
+        return replace(self, codes=self.codes[rows], scales=scales, zeros=zeros)
+
     def dequantize(self, rows: slice = slice(None)) -> torch.Tensor:
         # Whole groups need no index from the host, which a CUDA graph could not capture.
         missing_words = bits.word_count(-self.inputs % self.group_size, self.scalar.bits)
@@ -49,24 +79,69 @@ class Segment:
 
 @dataclass(frozen=True, eq=False)
 class Segmented:
-    """`y = (x[:, gather] @ segments.T) * factors + bias`."""
+    """`y = (x[:, gather] @ segments.T) * factors + bias`.
+
+    A stack is flat: each tensor has `pitch` rows for each expert. Padding rows are finite, with factor and bias 0.
+    """
 
     inputs: int
     segments: tuple[Segment, ...]
-    gather: torch.Tensor | None  # int32, each column's input or -1 for a zero; None if x only gains trailing zeros
+    # int32 [width], or [experts, width] where their orders differ: each column's input, or -1 for a zero.
+    gather: torch.Tensor | None  # None if x only gains trailing zeros
     factors: torch.Tensor  # float32 [N]
     bias: torch.Tensor | None  # float32 [N]
+    mode: Mode = PLAIN
+    experts: int = 0  # 0: a plain matrix
+    padding: int = 0  # rows after each expert
+
+    @property
+    def pitch(self) -> int:
+        return len(self.factors) // max(self.experts, 1)
 
     @property
     def outputs(self) -> int:
-        return len(self.factors)
+        """Of one expert, and before any gate."""
+        return self.pitch - self.padding
+
+    def expert(self, index: int) -> "Segmented":
+        """One expert of a stack as a plain matrix, in the same memory."""
+        rows = slice(index * self.pitch, index * self.pitch + self.outputs)
+        gather = self.gather[index] if self.gather is not None and self.gather.ndim == 2 else self.gather
+        segments, bias = tuple(part.cut(rows) for part in self.segments), None if self.bias is None else self.bias[rows]
+        return Segmented(self.inputs, segments, gather, self.factors[rows], bias, self.mode)
 
     def dequantize(self, rows: slice = slice(None)) -> torch.Tensor:
-        """These outputs' float32 weights, in the order of the inputs."""
+        """These outputs' float32 weights, in the order of the inputs. A stack gives them through `expert`."""
         dense = torch.cat([segment.dequantize(rows) for segment in self.segments], 1)
         if self.gather is None:
             return dense[:, : self.inputs] * self.factors[rows, None]
         return dense[:, self.gather.argsort()[-self.inputs :]] * self.factors[rows, None]
+
+
+@dataclass(frozen=True)
+class Rows:
+    """How a weight's outputs become packed rows: gates beside their ups, and padded experts one after another."""
+
+    experts: int
+    outputs: int
+    padding: int
+    paired: bool
+
+    @classmethod
+    def of(cls, weight: QuantizedWeight, granularity: Granularity, mode: Mode) -> "Rows":
+        experts, outputs = weight.shape[0] if len(weight.shape) == 3 else 0, weight.shape[-2]
+        return cls(experts, outputs, -outputs % granularity.rows if experts else 0, mode.gate is not None)
+
+    def spread(self, table: torch.Tensor) -> torch.Tensor:
+        """[..., N, any] -> [rows, any]."""
+        if self.paired:
+            table = table.unflatten(-2, (2, -1)).transpose(-3, -2).flatten(-3, -2)
+        return bits.pad(table, self.outputs + self.padding, table.shape[-1]).flatten(0, -2)
+
+    def collect(self, table: torch.Tensor) -> torch.Tensor:
+        if self.experts:
+            table = table.unflatten(0, (self.experts, -1))[:, : self.outputs]
+        return table.unflatten(-2, (-1, 2)).transpose(-3, -2).flatten(-3, -2) if self.paired else table
 
 
 @dataclass(frozen=True)
@@ -138,13 +213,15 @@ def times_power_of_two(values: torch.Tensor, exponents: torch.Tensor) -> torch.T
     return (values.double() * (exponents.long() + 1023 << 52).view(torch.float64)).to(values.dtype)
 
 
-def segment(weight: QuantizedWeight, granularity: Granularity) -> tuple[Segmented, torch.Tensor]:
-    """Returns the regular form, and for each output the power of two that moved from its scales to its factor."""
-    plans = [Regrouping.of(run, granularity) for run in weight.runs]
+def segment(weight: QuantizedWeight, granularity: Granularity, mode: Mode = PLAIN) -> tuple[Segmented, torch.Tensor]:
+    """Returns the regular form, and for each row the power of two that moved from its scales to its factor."""
+    plans, rows = [Regrouping.of(run, granularity) for run in weight.runs], Rows.of(weight, granularity, mode)
     float_zeros = weight.zeros is not None and weight.zeros.is_floating_point()
-    scales, zeros = weight.group_scales(), weight.group_zeros()
+    runs = [replace(run, codes=rows.spread(run.codes)) for run in weight.runs]
+    scales, zeros = rows.spread(weight.group_scales()), weight.group_zeros()
+    zeros = None if zeros is None else rows.spread(zeros)
     folded = scales.shape[1] == 1 and not float_zeros
-    parts = zip(weight.runs, plans, weight.by_run(None if folded else scales), weight.by_run(zeros), strict=True)
+    parts = zip(runs, plans, weight.by_run(None if folded else scales), weight.by_run(zeros), strict=True)
     segments = [
         Segment(r.scalar, p.inputs, p.piece, p.spread_codes(r), p.spread_groups(s), p.spread_groups(z), float_zeros)
         for r, p, s, z in parts
@@ -153,11 +230,14 @@ def segment(weight: QuantizedWeight, granularity: Granularity) -> tuple[Segmente
     exponents = torch.zeros_like(peaks, dtype=torch.int16) if folded else (peaks.frexp()[1] - TOP_EXPONENT).short()
     factors = scales.double() if folded else times_power_of_two(torch.ones_like(peaks), exponents)[:, None]
     segmented = Segmented(
-        inputs=weight.shape[1],
+        inputs=weight.shape[-1],
         segments=tuple(_normalise(segment, exponents) for segment in segments),
         gather=_gather(weight, plans),
-        factors=weight.apply_outer_scale(factors)[:, 0].float(),
-        bias=None if weight.bias is None else weight.bias.float(),
+        factors=rows.spread(weight.apply_outer_scale(rows.collect(factors)))[:, 0].float(),
+        bias=None if weight.bias is None else rows.spread(weight.bias[..., None])[:, 0].float(),
+        mode=mode,
+        experts=rows.experts,
+        padding=rows.padding,
     )
     return segmented, exponents
 
@@ -179,20 +259,24 @@ def _normalise(segment: Segment, exponents: torch.Tensor) -> Segment:
         return segment
     scales = times_power_of_two(segment.scales, -exponents[:, None])
     tiny = (scales != 0) & (scales.abs() < SMALLEST_NORMAL_HALF)
-    if tiny.any():
+    suspects = tiny.any(1).nonzero()[:, 0]
+    for slab in bits.slabs(len(suspects), segment.inputs, scales.device):
         # Quantizers give an all-zero group their smallest scale, which must not pass for a wide range.
-        values = replace(segment, scales=tiny.float()).dequantize()
+        rows = suspects[slab]
+        values = replace(segment.cut(rows), scales=tiny[rows].float()).dequantize()
         values = F.pad(values, (0, -segment.inputs % segment.group_size)).unflatten(1, (-1, segment.group_size))
-        scales[tiny & ~values.any(2)] = 0
+        scales[rows] = scales[rows].masked_fill(tiny[rows] & ~values.any(2), 0)
     return replace(segment, scales=scales)
 
 
 def _gather(weight: QuantizedWeight, plans: list[Regrouping]) -> torch.Tensor | None:
     starts = itertools.accumulate((plan.inputs for plan in plans), initial=0)
     columns = torch.cat([start + plan.columns() for start, plan in zip(starts, plans, strict=False)])
-    order = torch.arange(weight.shape[1], dtype=torch.int32) if weight.order is None else weight.order.cpu()
+    order = torch.arange(weight.shape[-1], dtype=torch.int32) if weight.order is None else weight.order.cpu()
+    if order.ndim == 2 and (order == order[0]).all():
+        order = order[0]
     if torch.equal(columns, order.long()):
         return None
-    gather = torch.full((sum(plan.inputs for plan in plans),), -1, dtype=torch.int32)
-    gather[columns] = order
+    gather = torch.full((*order.shape[:-1], sum(plan.inputs for plan in plans)), -1, dtype=torch.int32)
+    gather[..., columns] = order
     return gather.to(weight.device)
