@@ -8,6 +8,7 @@ import torch
 from llvmlite import binding, ir
 
 from sailfin import KernelError, Linear
+from sailfin.gates import Gate
 from sailfin.kernels.cpu import amx, jit, rows, targets
 from sailfin.kernels.cpu.codes import Coding
 from sailfin.kernels.cpu.tiles import TILE_ROWS, Variant
@@ -60,8 +61,8 @@ def test_the_matrix_unit_compiles():
 
 
 def test_the_generic_target_needs_no_runtime_library():
-    for emitter in (rows.normalise, rows.finish):
-        assert not re.search(r"call.*__", assembly(X86, "x86-64", emitter, targets.TARGETS["generic"]))
+    for emitter, *gate in ([rows.normalise], [rows.finish, Gate("gelu")]):
+        assert not re.search(r"call.*__", assembly(X86, "x86-64", emitter, targets.TARGETS["generic"], *gate))
 
 
 @pytest.mark.parametrize("name", ["sse9", "neon" if "avx2" in targets.supported() else "avx2"])

@@ -132,7 +132,7 @@ def _prepare_tiles(address: int, task: int) -> int:
     job = at(address, JOB)
     plan, staging = at(job.plan, PLAN), job.scratch + task * job.task_bytes + job.sums_bytes
     for row in range(job.rows * task // job.tasks, job.rows * (task + 1) // job.tasks):
-        values = stage_row(plan, job.weights, job.x, row, BFLOAT16, staging, job.factors + 8 * row)
+        values = stage_row(plan, job.weights, 0, job.x, row, BFLOAT16, staging, job.factors + 8 * row)
         place = row // TILE_HEIGHT * TILE_HEIGHT * 2 * plan.columns + row % TILE_HEIGHT * TILE_WIDTH
         call(job.narrow, (values, plan.columns, job.tiles + place))
     return 0
@@ -142,7 +142,7 @@ def _multiply_tiles(address: int, task: int) -> int:
     job = at(address, JOB)
     plan, sums = at(job.plan, PLAN), job.scratch + task * job.task_bytes
     decoded, panel_sums = sums + job.sums_bytes, job.sums_bytes // GROUP_PANELS
-    panels, blocks = (plan.outputs + PANEL - 1) // PANEL, (job.rows + 2 * TILE_HEIGHT - 1) // (2 * TILE_HEIGHT)
+    panels, blocks = plan.panels, (job.rows + 2 * TILE_HEIGHT - 1) // (2 * TILE_HEIGHT)
     for index in range(job.sums_bytes // 8):
         at(sums, np.int64)[index] = 0
     end = panels * (task + 1) // job.tasks
@@ -180,7 +180,7 @@ class Multiplier:
     def multiply(self, buffer: torch.Tensor, x: torch.Tensor, out: torch.Tensor) -> None:
         """x and `out` are contiguous bfloat16 matrices."""
         (count, inputs), outputs = x.shape, out.shape[1]
-        tasks = min(torch.get_num_threads(), bits.ceil_div(outputs, PANEL))
+        tasks = min(torch.get_num_threads(), int(self.program.plan["panels"][0]))
         height = bits.round_up(min(count, CHUNK_ROWS), 2 * TILE_HEIGHT)
         sums_bytes = GROUP_PANELS * height * SUMS_BYTES
         task_bytes = sums_bytes + max(DECODED_BYTES, 8 * self.columns)  # first to stage rows, and then for a slice

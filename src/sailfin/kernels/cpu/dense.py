@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from ... import bits
+from ...gates import Gate
 from . import jit, targets, threads
 from .codes import PANEL
 from .driver import PLAN, SEGMENT, SEGMENT_BYTES, SUMS_BYTES, Program, panel_streams
@@ -66,11 +67,13 @@ def multiply(
     buffer: torch.Tensor,
     places: torch.Tensor,
     bias: torch.Tensor | None,
+    gate: Gate | None,
     x: torch.Tensor,
     out: torch.Tensor,
 ) -> None:
     """x is a float32 matrix. `places` has each packed column's input, or -1 for padding."""
-    inputs, outputs = x.shape[1], out.shape[1]
+    merged = 2 if gate else 1
+    inputs, outputs = x.shape[1], merged * out.shape[1]
     width = bits.round_up(min(outputs, max(LEAST_SLAB_OUTPUTS, SLAB_BYTES // (4 * inputs))), PANEL)
     # Row -1 takes the padding. The odd number of panels keeps a panel's rows in different cache sets.
     matrix = x.new_empty(1 + inputs, width | PANEL)[1:]
@@ -82,4 +85,5 @@ def multiply(
             slab = np.array([(*sources, matrix.data_ptr(), matrix[0].nbytes, first // PANEL)], SLAB)
             threads.run_tasks(_decode_panel, slab, bits.ceil_div(count, PANEL))
             part = None if bias is None else bias[first : first + count]
-            out[:, first : first + count] = torch.nn.functional.linear(x, matrix[:, :count].T, part)
+            sums = torch.nn.functional.linear(x, matrix[:, :count].T, part)
+            out[:, first // merged : (first + count) // merged] = gate(sums[:, ::2], sums[:, 1::2]) if gate else sums

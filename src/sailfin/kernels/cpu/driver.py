@@ -8,24 +8,25 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numba import types
 
 from . import jit
 from .codes import PANEL
-from .jit import at, call, copy, stack
+from .jit import at, call, copy, free, malloc, stack
 from .threads import parallel_for, worthwhile
 from .tiles import CACHE_LINE, SMALLEST_STEP_EXPONENT, SPAN, TILE_ROWS, Variant
 
 # A layout in numbers. Sections are offsets into the packed buffer, or -1; `*_stride` is bytes from panel to panel.
+# `panels` and `width`, that of a result, are those of one expert. A panel gives `panel_width` columns of it.
 PLAN = jit.record(
-    "inputs outputs columns gather factors bias row_bytes segment_count segments "
+    "inputs columns panels width panel_width gather gather_bytes factors bias row_bytes segment_count segments "
     "team normalise finish prepare_rows multiply_panels"
 )
 SEGMENT = jit.record(
     "spans span_count span_bytes prepared prepare multiply_row multiply_tile "
     "codes codes_stride strand_stride scales scales_stride zeros zeros_stride"
 )
-JOB = jit.record("plan weights x out rows dtype prepared staging preparers row_parts column_parts")
+# `sources` and `experts` are 0, or list for each row its place in x and its expert.
+JOB = jit.record("plan weights x dtype sources rows experts out out_dtype prepared staging preparers run_rows tasks")
 SPAN_BYTES, SEGMENT_BYTES, JOB_BYTES = SPAN.itemsize, SEGMENT.itemsize, JOB.itemsize
 
 # A prepared row starts with the two floats of `rows.normalise`. Each segment then has the count of its refined spans,
@@ -41,9 +42,6 @@ LEAST_PARALLEL_INPUTS = 1 << 14
 
 # Rounding noise allowed in x, relative to the geometric mean of its magnitudes (about 0.4 of a Gaussian's deviation).
 NOISE_LIMITS = (1e-3, 4e-3, 1e-3)  # by `rows.DTYPES`
-
-_malloc = types.ExternalFunction("malloc", types.int64(types.int64))
-_free = types.ExternalFunction("free", types.void(types.int64))
 
 
 @dataclass(frozen=True)
@@ -93,7 +91,7 @@ def _list_coarse_spans(segment: Any, prepared: int, allowed_noise: float, listin
 
 
 @jit.helper
-def stage_row(plan: Any, weights: int, x: int, row: int, dtype: int, staging: int, summary: int) -> int:
+def stage_row(plan: Any, weights: int, expert: int, x: int, row: int, dtype: int, staging: int, summary: int) -> int:
     """Normalises a row of x and puts it in the packed order, using 8 bytes of `staging` a column. Returns where."""
     item_bytes, padded, spare = 2 if dtype else 4, (plan.inputs + 31) & -32, staging + 4 * plan.columns
     x += row * plan.inputs * item_bytes
@@ -108,7 +106,7 @@ def stage_row(plan: Any, weights: int, x: int, row: int, dtype: int, staging: in
         for column in range(padded, plan.columns):
             natural[column] = 0
         return staging
-    sources = at(weights + plan.gather, np.int32)
+    sources = at(weights + plan.gather + expert * plan.gather_bytes, np.int32)
     for column in range(plan.columns):
         gathered[column] = natural[sources[column]] if sources[column] >= 0 else np.float32(0)
     return spare
@@ -116,21 +114,31 @@ def stage_row(plan: Any, weights: int, x: int, row: int, dtype: int, staging: in
 
 @jit.helper
 def finish_row(plan: Any, weights: int, panel: int, sums: int, summary: int, out: int, row: int, dtype: int) -> None:
-    item_bytes, remaining, ragged = 2 if dtype else 4, plan.outputs - panel * PANEL, stack(SUMS_BYTES)
+    """Panels count through all experts."""
+    item_bytes, column, ragged = 2 if dtype else 4, panel * plan.panel_width, stack(SUMS_BYTES)
+    if panel >= plan.panels:
+        column = panel % plan.panels * plan.panel_width
     factors = weights + plan.factors + panel * SUMS_BYTES
     bias = weights + plan.bias + panel * SUMS_BYTES if plan.bias >= 0 else 0
-    out += (row * plan.outputs + panel * PANEL) * item_bytes
-    call(plan.finish, (sums, summary, factors, bias, ragged if remaining < PANEL else out, dtype))
-    if remaining < PANEL:
-        copy(out, ragged, remaining * item_bytes)
+    out += (row * plan.width + column) * item_bytes
+    whole = column + plan.panel_width <= plan.width
+    call(plan.finish, (sums, summary, factors, bias, out if whole else ragged, dtype))
+    if not whole:
+        copy(out, ragged, (plan.width - column) * item_bytes)
+
+
+@jit.helper
+def _expert(job: Any, row: int) -> int:
+    return at(job.experts, np.int64)[row] if job.experts else 0
 
 
 def prepare_rows(address: int, task: int) -> int:
     job = at(address, JOB)
     plan = at(job.plan, PLAN)
     for row in range(job.rows * task // job.preparers, job.rows * (task + 1) // job.preparers):
-        summary = job.prepared + row * plan.row_bytes
-        values = stage_row(plan, job.weights, job.x, row, job.dtype, job.staging + task * 8 * plan.columns, summary)
+        summary, staging = job.prepared + row * plan.row_bytes, job.staging + task * 8 * plan.columns
+        source = at(job.sources, np.int64)[row] if job.sources else row
+        values = stage_row(plan, job.weights, _expert(job, row), job.x, source, job.dtype, staging, summary)
         allowed_noise = NOISE_LIMITS[job.dtype] * at(summary, np.float32)[1]
         for index in range(plan.segment_count):
             segment = at(plan.segments + index * SEGMENT_BYTES, SEGMENT)
@@ -172,56 +180,79 @@ def _add_segment(plan: Any, segment: Any, weights: int, panel: int, summary: int
 
 
 @jit.helper
-def _cut(panels: int, part: int, parts: int) -> int:
-    """A part's first panel. Given enough panels, parts shrink towards the end, so that threads finish together."""
-    if panels < 2 * parts:
-        return panels * part // parts
-    return panels - panels * (parts - part) ** 2 // parts**2
+def _multiply_panel(job: Any, plan: Any, panel: int, row: int, end: int, sums: int) -> None:
+    while row < end:
+        height = TILE_ROWS if row + TILE_ROWS <= end else 1
+        for index in range(plan.segment_count):
+            segment = at(plan.segments + index * SEGMENT_BYTES, SEGMENT)
+            _add_segment(plan, segment, job.weights, panel, job.prepared + row * plan.row_bytes, height, sums)
+        for offset in range(height):
+            summary = job.prepared + row * plan.row_bytes
+            finish_row(plan, job.weights, panel, sums + offset * SUMS_BYTES, summary, job.out, row, job.out_dtype)
+            row += 1
+
+
+@jit.helper
+def _cut(work: int, part: int, parts: int) -> int:
+    """Where a part starts. Parts shrink towards the end, so that threads finish together."""
+    return work - work * (parts - part) ** 2 // parts**2
 
 
 def multiply_panels(address: int, task: int) -> int:
+    """The work is runs of rows with one expert, each panel after panel. A panel goes to the task that it starts in."""
     job = at(address, JOB)
-    plan = at(job.plan, PLAN)
-    sums = stack(TILE_SUMS_BYTES)
-    panels, tiles = (plan.outputs + PANEL - 1) // PANEL, (job.rows + TILE_ROWS - 1) // TILE_ROWS
-    row_part, column_part = task // job.column_parts, task % job.column_parts
-    first_row = tiles * row_part // job.row_parts * TILE_ROWS
-    last_row = min(job.rows, tiles * (row_part + 1) // job.row_parts * TILE_ROWS)
-    for panel in range(_cut(panels, column_part, job.column_parts), _cut(panels, column_part + 1, job.column_parts)):
-        row = first_row
-        while row < last_row:
-            height = TILE_ROWS if row + TILE_ROWS <= last_row else 1
-            for index in range(plan.segment_count):
-                segment = at(plan.segments + index * SEGMENT_BYTES, SEGMENT)
-                _add_segment(plan, segment, job.weights, panel, job.prepared + row * plan.row_bytes, height, sums)
-            for offset in range(height):
-                summary = job.prepared + row * plan.row_bytes
-                finish_row(plan, job.weights, panel, sums + offset * SUMS_BYTES, summary, job.out, row, job.dtype)
-                row += 1
+    plan, sums, first = at(job.plan, PLAN), stack(TILE_SUMS_BYTES), 0
+    start, stop = _cut(job.rows * plan.panels, task, job.tasks), _cut(job.rows * plan.panels, task + 1, job.tasks)
+    while first * plan.panels < stop:
+        expert, rows, most = _expert(job, first), 1, min(job.run_rows, job.rows - first)
+        while rows < most and _expert(job, first + rows) == expert:
+            rows += 1
+        before = first * plan.panels - rows + 1  # so that the divisions round up
+        for panel in range(max(0, (start - before) // rows), min(plan.panels, (stop - before) // rows)):
+            _multiply_panel(job, plan, expert * plan.panels + panel, first, first + rows, sums)
+        first += rows
     return 0
 
 
-def run(plan_address: int, weights: int, x: int, out: int, rows: int, dtype: int, threads: int) -> int:
-    """Returns 0 if memory ran out."""
+@jit.helper
+def multiply_rows(
+    plan_address: int,
+    weights: int,
+    x: int,
+    dtype: int,
+    sources: int,
+    rows: int,
+    experts: int,
+    out: int,
+    out_dtype: int,
+    threads: int,
+) -> bool:
+    """False if memory ran out."""
     address = stack(JOB_BYTES)
     plan, job = at(plan_address, PLAN), at(address, JOB)
-    threads = worthwhile(plan.team, threads, rows * plan.columns * plan.outputs)
+    threads = worthwhile(plan.team, threads, rows * plan.columns * plan.panels * PANEL)
     chunk = min(rows, (CHUNK_BYTES // (plan.row_bytes * TILE_ROWS) + 1) * TILE_ROWS)
     preparers = threads if chunk > 1 and chunk * plan.columns >= LEAST_PARALLEL_INPUTS else 1
-    scratch = _malloc(CACHE_LINE + chunk * plan.row_bytes + preparers * 8 * plan.columns)
+    scratch = malloc(CACHE_LINE + chunk * plan.row_bytes + preparers * 8 * plan.columns)
     if not scratch:
-        return 0
+        return False
 
-    job.plan, job.weights, job.dtype, item_bytes = plan_address, weights, dtype, 2 if dtype else 4
+    job.plan, job.weights, job.dtype, job.out_dtype = plan_address, weights, dtype, out_dtype
     job.prepared, job.preparers = (scratch + CACHE_LINE - 1) & -CACHE_LINE, preparers
     job.staging = job.prepared + chunk * plan.row_bytes
-    parts = 1 if threads == 1 else threads * (ROW_TASKS if rows < TILE_ROWS else TILE_TASKS)
-    job.column_parts = min(parts, (plan.outputs + PANEL - 1) // PANEL)
+    job.tasks = 1 if threads == 1 else threads * (ROW_TASKS if rows < TILE_ROWS or experts else TILE_TASKS)
+    # With fewer panels than tasks, the rows are shared out too.
+    job.run_rows = min(chunk, (chunk * plan.panels // (job.tasks * TILE_ROWS) + 1) * TILE_ROWS)
     for first in range(0, rows, chunk):
-        job.rows = min(chunk, rows - first)
-        job.row_parts = min((parts + job.column_parts - 1) // job.column_parts, (job.rows + TILE_ROWS - 1) // TILE_ROWS)
-        job.x, job.out = x + first * plan.inputs * item_bytes, out + first * plan.outputs * item_bytes
+        job.rows, job.experts = min(chunk, rows - first), experts + 8 * first if experts else 0
+        job.x = x if sources else x + first * plan.inputs * (2 if dtype else 4)
+        job.sources = sources + 8 * first if sources else 0
+        job.out = out + first * plan.width * (2 if out_dtype else 4)
         parallel_for(plan.team, preparers, plan.prepare_rows, address, preparers)
-        parallel_for(plan.team, threads, plan.multiply_panels, address, job.row_parts * job.column_parts)
-    _free(scratch)
-    return 1
+        parallel_for(plan.team, threads, plan.multiply_panels, address, job.tasks)
+    free(scratch)
+    return True
+
+
+def run(plan_address: int, weights: int, x: int, out: int, rows: int, dtype: int, threads: int) -> int:
+    return multiply_rows(plan_address, weights, x, dtype, 0, rows, 0, out, dtype, threads)

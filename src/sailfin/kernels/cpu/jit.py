@@ -56,6 +56,8 @@ def _warn_once(cause: str) -> None:
 
 
 helper = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
+malloc = types.ExternalFunction("malloc", types.int64(types.int64))
+free = types.ExternalFunction("free", types.void(types.int64))
 
 
 @functools.cache

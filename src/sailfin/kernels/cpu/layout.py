@@ -9,8 +9,8 @@ from torch import get_num_threads
 
 from ... import bits
 from ...errors import KernelError
-from ..segments import Segment, Segmented
-from . import amx, dense, driver, jit, rows, targets, threads
+from ..segments import Mode, Segment, Segmented
+from . import amx, dense, driver, experts, jit, rows, targets, threads
 from .codes import PANEL, Coding, from_panels, to_panels
 from .driver import Program
 from .tiles import CACHE_LINE, HEADER_BYTES, LONGEST_SPAN, SPAN, TILE_ROWS, Variant
@@ -19,6 +19,7 @@ MOST_COLUMNS = 1 << 23  # the kernels' offsets and sums of exponents have 32 bit
 
 _DTYPE_INDEX = {dtype: index for index, dtype in enumerate(rows.DTYPES)}
 _TABLES = ("scales", "zeros")
+_NO_MEMORY = "no memory for the CPU kernel's copy of x"
 
 
 @dataclass(frozen=True)
@@ -50,12 +51,15 @@ class Layout:
     outputs: int
     inputs: int
     parts: tuple[Part, ...]
-    gathers: bool
+    orders: int  # of the inputs: none for their own, one, or one for each expert
     has_bias: bool
+    mode: Mode
+    experts: int
 
     @property
     def panels(self) -> int:
-        return bits.ceil_div(self.outputs, PANEL)
+        """Of all experts."""
+        return bits.ceil_div(self.outputs, PANEL) * max(self.experts, 1)
 
     @property
     def columns(self) -> int:
@@ -68,7 +72,7 @@ class Layout:
     @cached_property
     def sections(self) -> dict[str, slice]:
         """Decoders read a byte to either side of the codes, so codes come neither first nor last."""
-        sizes = {"gather": 4 * self.columns * self.gathers, "bias": 4 * PANEL * self.panels * self.has_bias}
+        sizes = {"gather": 4 * self.columns * self.orders, "bias": 4 * PANEL * self.panels * self.has_bias}
         for index, part in enumerate(self.parts):
             sizes |= {f"{name}{index}": self.panels * size for name, size in part.panel_bytes().items()}
         sizes["factors"] = 4 * PANEL * self.panels
@@ -84,6 +88,8 @@ class Layout:
         x, dtype = x.contiguous(), _DTYPE_INDEX[x.dtype]
         if rows < TILE_ROWS:
             program = self._row_program
+        elif self.mode.batch_invariant:
+            program = self._tile_program
         elif rows >= amx.LEAST_ROWS and dtype == amx.BFLOAT16 and (multiplier := self._amx):
             return multiplier.multiply(buffer, x.view(rows, -1), out.view(rows, -1))
         elif rows >= dense.LEAST_ROWS and dense.is_faster(self._variants):
@@ -93,34 +99,61 @@ class Layout:
         if not program.run(
             program.plan_address, buffer.data_ptr(), x.data_ptr(), out.data_ptr(), rows, dtype, get_num_threads()
         ):
-            raise MemoryError("no memory for the CPU kernel's copy of x")
+            raise MemoryError(_NO_MEMORY)
         return None
 
+    def multiply_experts(
+        self,
+        buffer: torch.Tensor,
+        down: "Layout",
+        down_buffer: torch.Tensor,
+        x: torch.Tensor,
+        ids: torch.Tensor,
+        weights: torch.Tensor,
+        out: torch.Tensor,
+    ) -> None:
+        few = len(x) < TILE_ROWS or ids.numel() < 2 * self.experts  # so that hardly an expert fills a tile
+        first, second = (layout._row_program if few else layout._tile_program for layout in (self, down))
+        ids, weights = ids.long(), weights.float()
+        totals = out.zero_() if out.dtype == torch.float32 else torch.zeros_like(out, dtype=torch.float32)
+        stacks = (first.plan_address, buffer.data_ptr(), second.plan_address, down_buffer.data_ptr())
+        choices = (ids.data_ptr(), weights.data_ptr(), ids.numel(), ids.shape[1])
+        source = (jit.task(experts.add_results).address, self.experts, x.data_ptr(), _DTYPE_INDEX[x.dtype])
+        if not jit.entry(experts.run)(*stacks, *source, *choices, totals.data_ptr(), get_num_threads()):
+            raise MemoryError(_NO_MEMORY)
+        if totals is not out:
+            out.copy_(totals)
+
     def _multiply_densely(self, buffer: torch.Tensor, x: torch.Tensor, out: torch.Tensor) -> None:
-        if self.gathers:
+        if self.orders:
             places = self._vector(buffer, "gather", torch.int32)
         else:
             places = torch.arange(self.columns, dtype=torch.int32, device="cpu")
             places[self.inputs :] = -1
         bias = self._vector(buffer, "bias") if self.has_bias else None
-        dense.multiply(self._tile_program, buffer, places, bias, x.float(), out)
+        dense.multiply(self._tile_program, buffer, places, bias, self.mode.gate, x.float(), out)
 
     def unpack(self, buffer: torch.Tensor) -> Segmented:
+        height = self.panels * PANEL if self.experts else self.outputs
+
         def table(name: str, dtype: torch.dtype | None) -> torch.Tensor | None:
-            return None if dtype is None else from_panels(self._table(buffer, name, dtype), self.outputs).float()
+            return None if dtype is None else from_panels(self._table(buffer, name, dtype), height).float()
 
         segments = []
         for index, part in enumerate(self.parts):
             coding = part.variant.coding
-            codes = coding.unpack(buffer[self.sections[f"codes{index}"]], self.outputs, part.inputs)
+            codes = coding.unpack(buffer[self.sections[f"codes{index}"]], height, part.inputs)
             scales, zeros = (table(f"{name}{index}", getattr(part.variant, name)) for name in _TABLES)
             segments.append(
                 Segment(coding.scalar, part.inputs, part.group_size, codes, scales, zeros, part.float_zeros)
             )
-        gather = self._vector(buffer, "gather", torch.int32).clone() if self.gathers else None
-        bias = self._vector(buffer, "bias")[: self.outputs].clone() if self.has_bias else None
-        factors = self._vector(buffer, "factors")[: self.outputs].clone()
-        return Segmented(self.inputs, tuple(segments), gather, factors, bias)
+        gather = self._vector(buffer, "gather", torch.int32).clone() if self.orders else None
+        if gather is not None and self.orders > 1:
+            gather = gather.view(self.orders, -1)
+        bias = self._vector(buffer, "bias")[:height].clone() if self.has_bias else None
+        factors = self._vector(buffer, "factors")[:height].clone()
+        padding = -self.outputs % PANEL if self.experts else 0
+        return Segmented(self.inputs, tuple(segments), gather, factors, bias, self.mode, self.experts, padding)
 
     def fill(self, weight: Segmented) -> torch.Tensor:
         buffer = _zeroed_bytes(self.sections["factors"].stop)
@@ -131,7 +164,7 @@ class Layout:
                     to_panels(getattr(segment, name), self._table(buffer, f"{name}{index}", dtype))
         for name in ("gather", "factors", "bias"):
             if (values := getattr(weight, name)) is not None:
-                self._vector(buffer, name, values.dtype)[: len(values)] = values
+                self._vector(buffer, name, values.dtype)[: values.numel()] = values.flatten()
         return buffer
 
     def _vector(self, buffer: torch.Tensor, name: str, dtype: torch.dtype = torch.float32) -> torch.Tensor:
@@ -175,14 +208,17 @@ class Layout:
             column += part.inputs
             row_bytes += driver.prepared_bytes(len(spans), span_bytes)
 
-        target = self._variants[0].coding.target
+        target, merged = self._variants[0].coding.target, 2 if self.mode.gate else 1
         fields = {name: starts.get(name, -1) for name in ("gather", "factors", "bias")}
         fields |= {
             "inputs": self.inputs,
-            "outputs": self.outputs,
             "columns": self.columns,
+            "panels": bits.ceil_div(self.outputs, PANEL),
+            "width": self.outputs // merged,
+            "panel_width": PANEL // merged,
+            "gather_bytes": 4 * self.columns * (self.orders > 1),
             "normalise": jit.native(rows.normalise, target).address,
-            "finish": jit.native(rows.finish, target).address,
+            "finish": jit.native(rows.finish, target, self.mode.gate).address,
             "prepare_rows": jit.task(driver.prepare_rows).address,
             "multiply_panels": jit.task(driver.multiply_panels).address,
             "team": threads.team(),
@@ -216,7 +252,10 @@ def pack(weight: Segmented) -> tuple[Layout, torch.Tensor]:
         small_group = segment.group_size if segment.group_size <= 32 else None
         variant = Variant(Coding(target, segment.scalar), small_group, scales, zeros)
         parts.append(Part(variant, segment.inputs, segment.group_size, segment.float_zeros))
-    layout = Layout(weight.outputs, weight.inputs, tuple(parts), weight.gather is not None, weight.bias is not None)
+    orders = 0 if weight.gather is None else weight.gather[..., 0].numel()
+    layout = Layout(
+        weight.outputs, weight.inputs, tuple(parts), orders, weight.bias is not None, weight.mode, weight.experts
+    )
     if layout.columns > MOST_COLUMNS:
         raise KernelError(f"the CPU kernels take at most {MOST_COLUMNS} inputs, not {layout.columns}")
     return layout, layout.fill(weight)

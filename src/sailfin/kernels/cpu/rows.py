@@ -2,6 +2,8 @@
 
 import torch
 
+from ...gates import Gate
+from . import gating
 from .codes import PANEL
 from .targets import Target
 from .vectors import F32, I16, I32, Address, Code, Value, Variable
@@ -65,14 +67,23 @@ def normalise(target: Target, code: Code, x: Value, dtype: Value, inputs: Value,
 
 
 def finish(
-    target: Target, code: Code, sums: Value, row_factor: Value, factors: Value, bias: Value, out: Value, dtype: Value
+    target: Target,
+    gate: Gate | None,
+    code: Code,
+    sums: Value,
+    row_factor: Value,
+    factors: Value,
+    bias: Value,
+    out: Value,
+    dtype: Value,
 ) -> None:
-    """One row of one panel: `sums * factors * row_factor + bias`. The sums are left at zero."""
+    """One row of one panel: `sums * factors * row_factor + bias`, through the gate. The sums are left at zero."""
     values = sums.address().load(F32, PANEL)
     sums.address().store(values.like(0))
     result = Variable(values * factors.address().load(F32, PANEL) * row_factor.address().load(F32))
     with code.when(bias.like(0) < bias):
         result.value += bias.address().load(F32, PANEL)
+    values = gating.apply(gate, result.value) if gate else result.value
     for index, kind in enumerate(DTYPES):
         with code.when(dtype.equals(index)):
-            store(target, result.value, out.address(), kind)
+            store(target, values, out.address(), kind)

@@ -16,7 +16,7 @@ from ... import bits
 from . import rows
 from .codes import PANEL, Coding
 from .targets import TARGETS
-from .vectors import F32, I8, I16, I32, I64, Address, Code, Value, Variable
+from .vectors import F32, I8, I16, I32, I64, ROUNDING, Address, Code, Value, Variable
 
 TILE_ROWS = 4
 LONGEST_SPAN = 128
@@ -31,7 +31,6 @@ CACHE_LINE = 64
 TABLE_LOOKAHEAD = 1024  # bytes
 FRACTION_BITS = 14  # under the leading bit of a span's largest value
 SMALLEST_STEP_EXPONENT = -80  # keeps denormals, which are slow and may be flushed, out of the sums
-ROUNDING = 1.5 * 2**23  # adding this leaves the nearest integer in a float's low bits
 
 Cell = tuple[int, int, int]  # one vector of sums: its row, its first output and its plane of x
 Columns = dict[int, Address]  # the codes of each vector of outputs, by its first output

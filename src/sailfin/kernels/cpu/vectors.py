@@ -10,6 +10,7 @@ I8, I16, I32, I64 = (ir.IntType(width) for width in (8, 16, 32, 64))
 F16, F32, VOID = ir.HalfType(), ir.FloatType(), ir.VoidType()
 POINTER = ir.PointerType()
 WIDTHS = {I8: 8, I16: 16, I32: 32, I64: 64, F16: 16, F32: 32}
+ROUNDING = 1.5 * 2**23  # adding this leaves the nearest integer in a float's low bits
 
 Operand = Union["Value", int, float]
 
@@ -37,10 +38,11 @@ class Value:
     __add__, __sub__, __mul__ = _operator("add", "fadd"), _operator("sub", "fsub"), _operator("mul", "fmul")
     __and__, __or__, __xor__ = _operator("and_"), _operator("or_"), _operator("xor")
     __lshift__, __rshift__, shift_in_sign = _operator("shl"), _operator("lshr"), _operator("ashr")
-    __floordiv__ = _operator("sdiv")
+    __floordiv__ = __truediv__ = _operator("sdiv", "fdiv")
 
     def __lt__(self, other: Operand) -> "Value":
-        return Value(self.code, self.code.builder.icmp_signed("<", self.raw, self.like(other).raw))
+        compare = self.code.builder.fcmp_ordered if self.is_float else self.code.builder.icmp_signed
+        return Value(self.code, compare("<", self.raw, self.like(other).raw))
 
     def equals(self, other: Operand) -> "Value":
         return Value(self.code, self.code.builder.icmp_signed("==", self.raw, self.like(other).raw))
@@ -79,10 +81,11 @@ class Value:
         return Value(self.code, getattr(self.code.builder, name)(self.raw, vector(element, self.lanes)))
 
     def max(self, other: Operand) -> "Value":
+        """Like `min`, it keeps a NaN of its own."""
         return self.like(other).where(self < other, self)
 
     def min(self, other: Operand) -> "Value":
-        return self.where(self < other, other)
+        return self.like(other).where(self.like(other) < self, self)
 
     def reduce(self, operation: str) -> "Value":
         return self.code.call(f"vector.reduce.{operation}.v{self.lanes}i32", I32, self)
