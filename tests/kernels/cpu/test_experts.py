@@ -71,6 +71,12 @@ def test_ragged_experts_with_repeated_and_absent_ids(isa, tokens, dtype):
     assert not layer(x, torch.full_like(ids, -1), weights).any()
 
 
+def test_few_tokens_can_fill_an_experts_tile():
+    first, down = stacks(6, 100, 41)
+    x, ids, weights = torch.randn(2, 100), torch.full((2, 3), 4), torch.rand(2, 3)
+    assert_close(Experts(first, down)(x, ids, weights), routed(first, down, x, ids, weights))
+
+
 def test_neither_threads_nor_chunks_nor_other_tokens_change_the_bits():
     first, down = stacks(5, 2048, 32)
     x, ids, weights = torch.randn(700, 2048), torch.randint(5, (700, 3)).int(), torch.rand(700, 3).bfloat16()

@@ -112,8 +112,7 @@ class Layout:
         weights: torch.Tensor,
         out: torch.Tensor,
     ) -> None:
-        few = len(x) < TILE_ROWS or ids.numel() < 2 * self.experts  # so that hardly an expert fills a tile
-        first, second = (layout._row_program if few else layout._tile_program for layout in (self, down))
+        first, second = self._tile_program, down._tile_program
         ids, weights = ids.long(), weights.float()
         totals = out.zero_() if out.dtype == torch.float32 else torch.zeros_like(out, dtype=torch.float32)
         stacks = (first.plan_address, buffer.data_ptr(), second.plan_address, down_buffer.data_ptr())
