@@ -90,3 +90,37 @@ def act_order_copy(tmp_path):
     edit_config(folder, {"desc_act": True})
     (folder / "quantize_config.json").unlink()
     return folder
+
+
+def quantized_experts(folder, family, settings, make, **changes):
+    """A dense model but for its four experts, each matrix of which is `make(module, n, k)`."""
+    from sailfin.checkpoint.schemas import schema_of
+
+    sizes = {"num_local_experts": 4, "intermediate_size": 192} if family == "mixtral" else {"num_experts": 4}
+    write_dense_model(
+        folder, family, torch.float32, **{"moe_intermediate_size": 192, "num_experts_per_tok": 2} | sizes | changes
+    )
+    tensors = {}
+    for name, dense in all_tensors(folder).items():
+        if ".experts." in name:
+            module = name.removesuffix(".weight")
+            parts = schema_of(settings).write(module, make(module, *dense.shape))
+            tensors |= {name: None} | {f"{module}.{part}": tensor.clone() for part, tensor in parts.items()}
+    edit_tensors(folder, tensors)
+    edit_config(folder, quantization_config=settings)
+    return folder
+
+
+def dense_logits(folder, tmp_path):
+    """From transformers alone, on the decoded weights."""
+    from transformers import AutoModelForCausalLM
+
+    from sailfin import Checkpoint
+    from sailfin.checkpoint.convert import convert
+
+    convert(Checkpoint(folder), tmp_path / "dense", None)
+    model, report = AutoModelForCausalLM.from_pretrained(
+        tmp_path / "dense", dtype=torch.float32, output_loading_info=True
+    )
+    assert not report["missing_keys"] and not report["unexpected_keys"]
+    return logits(model)

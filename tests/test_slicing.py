@@ -99,3 +99,26 @@ def test_concat_refuses(other, reason):
         sailfin.concat([random_weight(8, 128, groups=32), random_weight(**{"n": 8, "k": 128, "groups": 32} | other)])
     with pytest.raises(WeightError, match="one or more"):
         sailfin.concat([])
+
+
+def test_a_stack_keeps_each_experts_encoding_and_order(device):
+    options = [{"shuffled": True}, {"zeros": "int", "block_rows": 8}, {"bias": True, "outer": True, "shuffled": True}]
+    experts = [random_weight(24, 96, groups=32, device=device, **own) for own in options]
+    stack, dense = sailfin.stack(experts), torch.stack([expert.dequantize() for expert in experts])
+    assert stack.order.shape == (3, 96) and torch.equal(stack.dequantize(), dense)
+    assert torch.equal(stack.bias[2], experts[2].bias) and not stack.bias[:2].any()
+    assert torch.equal(sailfin.unstack(stack)[2].dequantize(), dense[2]) and sailfin.unstack(stack)[1].order is None
+    assert torch.equal(stack.shard(0, 2, 3).dequantize(), dense[2:])
+    assert torch.equal(stack.shard(1, 1, 2).dequantize(), dense[:, 12:])
+    whole_rows = sailfin.stack(random_weight(5, 96, groups=-1, device=device) for _ in experts)
+    assert torch.equal(sailfin.concat([stack, whole_rows]).dequantize(), torch.cat([dense, whole_rows.dequantize()], 1))
+    with pytest.raises(sailfin.WeightError, match="groups differ"):
+        stack.shard(2, 0, 2)
+    with pytest.raises(sailfin.ConversionError, match="its own act-order"):
+        stack.to_tensors("gptq")
+
+
+@pytest.mark.parametrize("other", [(8, 64, "int4", 32), (16, 64, "int8", 32), (16, 64, "int4", 64)])
+def test_unlike_matrices_do_not_stack(other):
+    with pytest.raises(sailfin.WeightError, match="cannot stack"):
+        sailfin.stack([random_weight(16, 64, "int4", 32), random_weight(*other)])

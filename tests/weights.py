@@ -1,8 +1,10 @@
 """Random weights of every kind, and the checks that tests share."""
 
+from dataclasses import replace
+
 import torch
 
-from sailfin import QuantizedWeight, bits
+from sailfin import QuantizedWeight, bits, stack, unstack
 from sailfin.scalars import SCALARS
 from sailfin.state import to_state
 from sailfin.weight import Run, split_into_groups
@@ -122,3 +124,26 @@ KINDS = {
 
 def random_input(weight, rows, dtype=torch.float16):
     return torch.randn(rows, weight.shape[-1], device=weight.device).to(dtype)
+
+
+def random_stack(kind, experts, n, k, device="cpu"):
+    """Each expert has its own codes, scales and act-order."""
+    weights = [KINDS[kind](n, k, device) for _ in range(experts)]
+    sizes = [run.group_sizes for run in weights[0].runs]
+    runs = [[replace(run, group_sizes=own) for run, own in zip(w.runs, sizes, strict=True)] for w in weights]
+    return stack(replace(weight, runs=tuple(own)) for weight, own in zip(weights, runs, strict=True))
+
+
+def random_routing(rows, experts, top_k, device="cpu", dtype=torch.float32):
+    weights, ids = torch.randn(rows, experts, device=device).topk(top_k)
+    return ids, weights.softmax(-1).to(dtype)
+
+
+def experts_reference(gate_up, down, gate, x, ids, weights):
+    """In float64, and differentiable."""
+    total = x.new_zeros(len(x), down.shape[1], dtype=torch.float64)
+    for expert, (first, second) in enumerate(zip(unstack(gate_up), unstack(down), strict=True)):
+        tokens, slots = torch.where(ids == expert)
+        y = reference(second, gate(*reference(first, x[tokens]).chunk(2, -1)))
+        total = total.index_add(0, tokens, y * weights[tokens, slots, None].double())
+    return total

@@ -13,10 +13,11 @@ if TYPE_CHECKING:
     from .formats import from_tensors
     from .gates import Gate
     from .integrations.transformers.loading import load
+    from .integrations.transformers.optimize import optimize
     from .nn.experts import Experts
     from .nn.linear import Linear
     from .quantize import quantize
-    from .slicing import concat
+    from .slicing import concat, stack, unstack
     from .weight import QuantizedWeight
 
 __all__ = [
@@ -34,7 +35,10 @@ __all__ = [
     "concat",
     "from_tensors",
     "load",
+    "optimize",
     "quantize",
+    "stack",
+    "unstack",
 ]
 # torch and transformers take seconds to import, so each name is loaded when it is first used.
 _HOMES = {
@@ -46,7 +50,10 @@ _HOMES = {
     "concat": ".slicing",
     "from_tensors": ".formats",
     "load": ".integrations.transformers.loading",
+    "optimize": ".integrations.transformers.optimize",
     "quantize": ".quantize",
+    "stack": ".slicing",
+    "unstack": ".slicing",
 }
 
 

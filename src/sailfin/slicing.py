@@ -1,7 +1,7 @@
-"""Joining weights along their outputs, and cutting them along any axis. No weight changes."""
+"""Joining weights along their outputs or into a stack of experts, and cutting them. No weight changes."""
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -17,9 +17,7 @@ def concat(weights: Iterable[QuantizedWeight]) -> QuantizedWeight:
 
     The parts need the same inputs and number types, and act-order must put the same inputs together in all.
     """
-    parts = list(weights) if isinstance(weights, Iterable) else []
-    if not parts or not all(isinstance(part, QuantizedWeight) for part in parts):
-        raise WeightError("concat takes a list of one or more QuantizedWeights")
+    parts = _listed(weights, "concat")
     first = parts[0]
     for part in parts[1:]:
         if (part.shape[:-2], part.shape[-1], part.device) != (first.shape[:-2], first.shape[-1], first.device):
@@ -42,16 +40,67 @@ def concat(weights: Iterable[QuantizedWeight]) -> QuantizedWeight:
         replace(run, codes=torch.cat([repack.contiguous(part.runs[index].codes) for part in parts], -2))
         for index, run in enumerate(first.runs)
     ]
-    zeros = bias = None
-    if any(part.zeros is not None for part in parts):
-        zeros = _join([part.explicit_zeros() for part in parts], -2)
-    if stored := [part.bias for part in parts if part.bias is not None]:
-        bias = _join([stored[0].new_zeros(p.shape[:-1]) if p.bias is None else p.bias for p in parts], -1)
     outer = first.outer_scale
     if outer is not None and (outer.shape[-1] > 1 or not _all_equal([part.outer_scale for part in parts])):
         outer = torch.cat([p.outer_scale.expand(p.shape[:-1]) for p in parts if p.outer_scale is not None], -1)
-    scales = _join([part.scales for part in parts], -2)
-    return replace(first, runs=tuple(runs), scales=scales, zeros=zeros, outer_scale=outer, bias=bias)
+    tables: dict = {name: _join(each, -1 if name == "bias" else -2) for name, each in _tables(parts).items()}
+    return replace(first, runs=tuple(runs), outer_scale=outer, **tables)
+
+
+def stack(weights: Iterable[QuantizedWeight]) -> QuantizedWeight:
+    """[E, N, K] from matrices of one shape, number type and group size. Each keeps its own scales and act-order."""
+    parts = _listed(weights, "stack")
+    first = parts[0]
+    for part in parts:
+        if len(part.shape) != 2 or (part.shape, part.device) != (first.shape, first.device):
+            raise WeightError(f"cannot stack {first} and {part}: they must be matrices of one shape, on one device")
+        if [(r.scalar, r.group_sizes) for r in part.runs] != [(r.scalar, r.group_sizes) for r in first.runs]:
+            raise WeightError(f"cannot stack {first} and {part}: their number types or groups differ")
+    parts = _same_outer_direction(parts)
+    if any(part.block_rows != first.block_rows for part in parts):
+        parts = [_unblocked(part) for part in parts]
+    if any(part.scale_maxima is None for part in parts):
+        parts = [_without_maxima(part) for part in parts]
+
+    first, fields = parts[0], _tables(parts)
+    if outers := [part.outer_scale for part in parts if part.outer_scale is not None]:
+        fields["outer_scale"] = list(torch.broadcast_tensors(*outers))
+    if maxima := [part.scale_maxima for part in parts if part.scale_maxima is not None]:
+        fields["scale_maxima"] = maxima
+    if not _all_equal([part.order for part in parts]):
+        fields["order"] = [_explicit_order(part).int() for part in parts]
+    runs = [replace(run, codes=_stacked([p.runs[index].codes for p in parts])) for index, run in enumerate(first.runs)]
+    tables: dict = {name: _stacked(each) for name, each in fields.items()}
+    return replace(first, runs=tuple(runs), **tables)
+
+
+def unstack(weight: QuantizedWeight) -> list[QuantizedWeight]:
+    """The experts of a stack, in its memory."""
+    return [_select_experts(weight, lambda tensor, index=index: tensor[index]) for index in range(weight.shape[0])]
+
+
+def _listed(weights: Iterable[QuantizedWeight], action: str) -> list[QuantizedWeight]:
+    parts = list(weights) if isinstance(weights, Iterable) else []
+    if not parts or not all(isinstance(part, QuantizedWeight) for part in parts):
+        raise WeightError(f"{action} takes a list of one or more QuantizedWeights")
+    return parts
+
+
+def _tables(parts: list[QuantizedWeight]) -> dict[str, list[torch.Tensor]]:
+    """Each part's scales, and its zero points and bias if any part has them."""
+    tables = {"scales": [part.scales for part in parts]}
+    if any(part.zeros is not None for part in parts):
+        tables["zeros"] = [part.explicit_zeros() for part in parts]
+    if stored := [part.bias for part in parts if part.bias is not None]:
+        tables["bias"] = [stored[0].new_zeros(p.shape[:-1]) if p.bias is None else p.bias for p in parts]
+    return tables
+
+
+def _stacked(tensors: list[torch.Tensor]) -> torch.Tensor:
+    """Transposed matrices stay so, which makes this a plain copy."""
+    if tensors[0].ndim == 2 and tensors[0].stride(0) == 1:
+        return _join([tensor.mT[None] for tensor in tensors], 0).mT
+    return _join([tensor[None] for tensor in tensors], 0)
 
 
 def shard(weight: QuantizedWeight, dim: int, rank: int, world_size: int) -> QuantizedWeight:
@@ -70,23 +119,35 @@ def shard(weight: QuantizedWeight, dim: int, rank: int, world_size: int) -> Quan
 
 
 def _cut_experts(weight: QuantizedWeight, experts: slice) -> QuantizedWeight:
-    runs = tuple(replace(run, codes=run.codes[experts].clone()) for run in weight.runs)
-    tensors: dict = {name: t[experts].clone() for name, t in weight.side_tensors().items() if name != "order"}
+    return _select_experts(weight, lambda tensor: tensor[experts].clone())
+
+
+def _select_experts(weight: QuantizedWeight, select: Callable[..., torch.Tensor]) -> QuantizedWeight:
+    runs = tuple(replace(run, codes=select(run.codes)) for run in weight.runs)
+    tensors: dict = {name: select(t) for name, t in weight.side_tensors().items() if name != "order"}
+    if weight.order is not None and weight.order.ndim == 2:
+        tensors["order"] = unless_natural(select(weight.order))
     return replace(weight, runs=runs, **tensors)
 
 
-def cut_outputs(weight: QuantizedWeight, rows: slice) -> QuantizedWeight:
+def cut_outputs(weight: QuantizedWeight, rows: slice | torch.Tensor) -> QuantizedWeight:
+    """A range of outputs, or those at an index."""
     height = weight.block_rows
-    if rows.start // height == (rows.stop - 1) // height or rows.start % height == 0:
+    blocks: slice | torch.Tensor
+    if isinstance(rows, slice) and (rows.start // height == (rows.stop - 1) // height or rows.start % height == 0):
         blocks = slice(rows.start // height, bits.ceil_div(rows.stop, height))
     else:
         weight, blocks = _unblocked(weight), rows
+
+    def cut(table: torch.Tensor, kept: slice | torch.Tensor) -> torch.Tensor:
+        return table[..., kept, :].clone() if isinstance(kept, slice) else table.index_select(-2, kept)
+
     outer = weight.outer_scale
     return replace(
         weight,
-        runs=tuple(replace(run, codes=run.codes[..., rows, :].clone()) for run in weight.runs),
-        scales=weight.scales[..., blocks, :].clone(),
-        zeros=None if weight.zeros is None else weight.zeros[..., blocks, :].clone(),
+        runs=tuple(replace(run, codes=cut(run.codes, rows)) for run in weight.runs),
+        scales=cut(weight.scales, blocks),
+        zeros=None if weight.zeros is None else cut(weight.zeros, blocks),
         outer_scale=outer if outer is None or outer.shape[-1] == 1 else outer[..., rows].clone(),
         bias=None if weight.bias is None else weight.bias[..., rows].clone(),
     )
@@ -95,6 +156,8 @@ def cut_outputs(weight: QuantizedWeight, rows: slice) -> QuantizedWeight:
 def _cut_inputs(weight: QuantizedWeight, inputs: slice) -> QuantizedWeight:
     """Keep the stored columns of these inputs, and the groups that they are in."""
     order = _explicit_order(weight)
+    if order.ndim == 2:
+        return stack(_cut_inputs(expert, inputs) for expert in unstack(weight))
     wanted = (order >= inputs.start) & (order < inputs.stop)
     runs, used = [], []
     for run, kept in zip(weight.runs, wanted.split([run.inputs for run in weight.runs]), strict=True):
@@ -132,6 +195,11 @@ def _explicit_order(weight: QuantizedWeight) -> torch.Tensor:
 
 def _same_order(parts: list[QuantizedWeight]) -> list[QuantizedWeight]:
     """Give all parts the order of the one with the most groups, if that breaks up no other part's groups."""
+    if _all_equal([part.order for part in parts]):
+        return parts
+    if any(part.order is not None and part.order.ndim == 2 for part in parts):
+        aligned_experts = [_same_order(list(expert)) for expert in zip(*map(unstack, parts), strict=True)]
+        return [stack(experts) for experts in zip(*aligned_experts, strict=True)]
     leader = max(parts, key=lambda part: len(part.group_sizes))
     order, aligned = _explicit_order(leader), []
     for part in parts:
@@ -174,6 +242,8 @@ def _same_groups(parts: list[QuantizedWeight]) -> list[QuantizedWeight]:
 
 def _same_outer_direction(parts: list[QuantizedWeight]) -> list[QuantizedWeight]:
     """Give all parts an outer scale if one has it, all multiplying or all dividing."""
+    if len({None if part.outer_scale is None else part.outer_divides for part in parts}) == 1:
+        return parts
     directions = {part.outer_divides for part in parts if part.outer_scale is not None}
     for divides in sorted(directions):
         turned = []
@@ -188,18 +258,18 @@ def _same_outer_direction(parts: list[QuantizedWeight]) -> list[QuantizedWeight]
                 turned.append(replace(part, outer_scale=outer, outer_divides=divides))
         if len(turned) == len(parts):
             return turned
-    if directions:
-        raise WeightError("cannot join exactly: one outer scale divides and another multiplies")
-    return parts
+    raise WeightError("cannot join exactly: one outer scale divides and another multiplies")
 
 
 def _unblocked(weight: QuantizedWeight) -> QuantizedWeight:
+    if weight.block_rows == 1:
+        return weight
     zeros = None if weight.zeros is None else weight.per_output(weight.zeros)
     return replace(weight, scales=weight.per_output(weight.scales), zeros=zeros, block_rows=1)
 
 
 def _without_maxima(weight: QuantizedWeight) -> QuantizedWeight:
-    return replace(weight, scales=weight.plain_scales(), scale_maxima=None)
+    return weight if weight.scale_maxima is None else replace(weight, scales=weight.plain_scales(), scale_maxima=None)
 
 
 def _all_equal(tensors: list[torch.Tensor | None]) -> bool:

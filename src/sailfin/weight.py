@@ -187,7 +187,8 @@ class QuantizedWeight:
             raise WeightError(f"dequantize needs a floating-point dtype, not {dtype!r}")
         dense = torch.empty(self.shape, dtype=dtype, device=self.device)
         worth_compiling = dtype in FLOAT_DTYPES and dense.numel() >= SMALLEST_COMPILED
-        if not (worth_compiling and triton_guard.attempt("dequantize_gpu", "dequantize", self, dense)):
+        one_order = self.order is None or self.order.ndim == 1
+        if not (worth_compiling and one_order and triton_guard.attempt("dequantize_gpu", "dequantize", self, dense)):
             self._dequantize_slabs(dense)
         return dense
 

@@ -16,6 +16,7 @@ from tests.folders import (
     all_tensors,
     config_of,
     copy_of,
+    dense_logits,
     edit_config,
     edit_tensors,
     logits,
@@ -41,16 +42,6 @@ def quantized_layers(model):
     return {name: module for name, module in model.named_modules() if isinstance(module, sailfin.Linear)}
 
 
-def dense_logits(folder, tmp_path):
-    """From transformers alone, on the decoded weights."""
-    convert(Checkpoint(folder), tmp_path / "dense", None)
-    model, report = transformers.AutoModelForCausalLM.from_pretrained(
-        tmp_path / "dense", dtype=torch.float32, output_loading_info=True
-    )
-    assert not report["missing_keys"] and not report["unexpected_keys"]
-    return logits(model)
-
-
 @pytest.mark.parametrize("family", FAMILIES)
 def test_quantize_save_and_reload(family, device, tmp_path):
     source = write_dense_model(tmp_path / "source", family, torch.float32, **FAMILIES[family])
@@ -58,6 +49,9 @@ def test_quantize_save_and_reload(family, device, tmp_path):
     assert type(model).__name__ == config_of(source)["architectures"][0] and not model.training
     assert [run.scalar.name for run in model.get_output_embeddings().export().runs] == ["int8"]
     assert {layer.export().runs[0].scalar.name for layer in quantized_layers(model).values()} == {"int4", "int8"}
+    assert any(isinstance(module, sailfin.Experts) for module in model.modules()) == (
+        family in ("mixtral", "qwen3_moe")
+    )
     left = [name for name, p in model.named_parameters() if p.ndim > 1 and p.numel() > 8192]
     assert all("embed" in name or ".w" in name for name in left), left
 
@@ -121,16 +115,6 @@ def test_unsupported_experts_are_named(tmp_path, caplog):
     edit_config(folder, quantization_config={"quant_method": "gptq", "bits": 4, "group_size": 128})
     with pytest.raises(CheckpointError, match="not supported for Llama4TextExperts"):
         sailfin.load(folder, "cpu")
-
-
-def test_a_dense_stack_is_quantized_expert_by_expert(tmp_path):
-    sizes = {"head_dim": 32, "num_local_experts": 2, "num_experts_per_tok": 2}
-    source = write_dense_model(tmp_path / "source", "gpt_oss", torch.float32, **sizes)
-    model = sailfin.load(source, "cpu", quantize="int8")
-    assert len(quantized_layers(model.model.layers[0].mlp)) == 4
-    assert relative_error(logits(model), logits(sailfin.load(source, "cpu"))) < 0.03
-    with pytest.raises(ConversionError, match=r"cannot save .*experts\.down_proj"):
-        model.save_pretrained(tmp_path / "saved")
 
 
 @pytest.mark.parametrize("stored", [("lm_head", "model.embed_tokens"), ("model.embed_tokens",), ("lm_head",)])
@@ -253,6 +237,14 @@ def test_quantized_embeddings_are_decoded(tmp_path, caplog):
         model.save_pretrained(tmp_path / "saved")
 
 
+def test_options_reach_the_layers():
+    layers = quantized_layers(sailfin.load(sample(SHARDED), "cpu", activations="int8"))
+    assert layers.pop("lm_head").mode.activations is None
+    assert {layer.mode.activations for layer in layers.values()} == {"int8"}
+    layers = quantized_layers(sailfin.load(sample(SHARDED), "cpu", batch_invariant=True))
+    assert {layer.mode.batch_invariant for layer in layers.values()} == {True}
+
+
 def test_a_dense_model_stays_dense(tmp_path):
     source = write_dense_model(tmp_path / "source")
     model = sailfin.load(source, "cpu")
@@ -269,6 +261,7 @@ def test_a_dense_model_stays_dense(tmp_path):
         ({"dtype": torch.int8}, "dtype must be"),
         ({"quantize": "int9"}, "unknown scheme"),
         ({"quantize": "int4"}, "already quantized"),
+        ({"activations": "fp4"}, "fp8 or int8"),
         ({"group_size": 64}, "only together with a scheme"),
     ],
 )

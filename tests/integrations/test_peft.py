@@ -1,10 +1,12 @@
 import copy
+from functools import partial
 
 import pytest
 import torch
 
 import sailfin
 from tests.folders import GPTQ, SHARDED, logits, relative_error, sample, write_dense_model
+from tests.weights import experts_reference
 
 peft = pytest.importorskip("peft")
 IDS = torch.arange(3, 35).view(2, 16)
@@ -13,6 +15,10 @@ IDS = torch.arange(3, 35).view(2, 16)
 def adapted(model, **options):
     torch.manual_seed(1)
     return peft.get_peft_model(model, peft.LoraConfig(**{"r": 4, "target_modules": "all-linear"} | options))
+
+
+def dense_experts(*arguments):
+    return experts_reference(*arguments).float()
 
 
 def dense_twin(model):
@@ -25,6 +31,8 @@ def dense_twin(model):
             if weight.bias is not None:
                 dense.bias.data = weight.bias.float()
             twin.set_submodule(name, dense)
+        elif isinstance(layer, sailfin.Experts):
+            twin.get_submodule(name).forward = partial(dense_experts, *layer.export(), layer.gate_up.mode.gate)
     return twin
 
 
@@ -56,6 +64,17 @@ def test_gradients_match_the_dense_model(name, options, device):
     assert actual.keys() == wanted.keys() and actual
     for key, gradient in wanted.items():
         assert (gradient is None and actual[key] is None) or relative_error(actual[key], gradient) < 1e-2, key
+
+
+@pytest.mark.parametrize("family", ["mixtral", "qwen3_moe"])
+@pytest.mark.parametrize("targets", ["all-linear", ["q_proj", "v_proj"]])
+def test_gradients_pass_through_experts_and_their_routing(family, targets, device, tmp_path):
+    sizes = {"num_local_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64, "initializer_range": 0.1}
+    model = sailfin.load(write_dense_model(tmp_path, family, torch.float32, **sizes), device, quantize="int4")
+    wanted = gradients(adapted(dense_twin(model), init_lora_weights=False, target_modules=targets))
+    actual = gradients(adapted(model, init_lora_weights=False, target_modules=targets))
+    assert actual.keys() == wanted.keys() and any("q_proj" in key for key in actual)
+    assert max(relative_error(actual[key], gradient) for key, gradient in wanted.items()) < 1e-2
 
 
 def test_checkpointed_activations_give_the_same_gradients():

@@ -12,7 +12,8 @@ LOGIT_LIMITS = {torch.float32: 3e-3, torch.float16: 5e-3, torch.bfloat16: 3e-2}
 def test_logits_and_saving(name, device, tmp_path):
     wanted = expected(name)
     model = sailfin.load(sample(name), device)
-    assert model.device.type == device and any(isinstance(module, sailfin.Linear) for module in model.modules())
+    assert model.device.type == device
+    assert any(isinstance(module, sailfin.Linear | sailfin.Experts) for module in model.modules())
     result = logits(model, wanted["input_ids"])
     assert relative_error(result, wanted["logits"]) < LOGIT_LIMITS[model.dtype]
 

@@ -6,8 +6,10 @@ from dataclasses import replace
 import pytest
 import torch
 
+from sailfin import Gate
 from sailfin.kernels import packed
-from tests.weights import KINDS, assert_same_weight, random_weight
+from sailfin.kernels.segments import Mode
+from tests.weights import KINDS, assert_same_weight, random_stack, random_weight
 
 
 @pytest.fixture(params=["cpu", "cuda"], autouse=True)
@@ -24,6 +26,17 @@ def test_packing_keeps_every_bit_and_every_weight(kind):
         segmented = layout.unpack(buffer)
         assert_same_weight(remainder.restore(segmented), weight)
         torch.testing.assert_close(segmented.dequantize(), weight.dequantize(), rtol=1e-6, atol=0)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("gate", [None, Gate("silu")])
+def test_stacks_and_gates_come_back(kind, gate):
+    weight = random_stack(kind, 3, 2 * 69, 200)
+    layout, buffer, remainder = packed.pack(weight, Mode(gate))
+    segmented = layout.unpack(buffer)
+    assert_same_weight(remainder.restore(segmented), weight)
+    rows = torch.arange(138).view(2, -1).T.flatten() if gate else slice(None)
+    torch.testing.assert_close(segmented.expert(2).dequantize(), weight.dequantize()[2, rows], rtol=1e-6, atol=0)
 
 
 def test_extreme_scales_come_back():

@@ -66,6 +66,12 @@ def test_copies_work_and_stand_alone(weight, clone):
     assert not torch.equal(layer(x), expected)
 
 
+@pytest.mark.parametrize("kind", ["mxfp4", "nvfp4"])
+def test_scales_of_one_byte_survive_pickle(kind):
+    weight = KINDS[kind](48, 256, "cpu")
+    assert_same_weight(pickle.loads(pickle.dumps(sailfin.Linear(weight))).export(), weight)
+
+
 def test_a_pickle_loads_onto_another_device(weight):
     file = io.BytesIO()
     torch.save(sailfin.Linear(weight), file)

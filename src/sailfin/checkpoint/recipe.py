@@ -37,6 +37,9 @@ class Recipe:
     def __post_init__(self) -> None:
         resolve_scheme(self.scheme, self.group_size, self.symmetric)
 
+    def bits(self, is_head: bool) -> int:
+        return resolve_scheme(HEAD_SCHEME if is_head else self.scheme).scalar.bits
+
     def apply(self, matrix: torch.Tensor, bias: torch.Tensor | None, is_head: bool) -> QuantizedWeight:
         if is_head:
             return quantize(matrix, HEAD_SCHEME, bias=bias)

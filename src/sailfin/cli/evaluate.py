@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from ..errors import InputError
-from .options import Device, Dtype, GroupSize, Model, Quantize, Symmetric
+from .options import Activations, Device, Dtype, GroupSize, Model, Quantize, Symmetric
 from .terminal import progress_bar, quiet_libraries, show
 
 _LINES = {
@@ -30,6 +30,7 @@ def evaluate(
     quantize: Quantize = None,
     group_size: GroupSize = None,
     symmetric: Symmetric = None,
+    activations: Activations = None,
     context: Annotated[
         int | None, typer.Option(min=2, help="Tokens in a window. [default: 2048, or the model's limit if lower]")
     ] = None,
@@ -59,7 +60,14 @@ def evaluate(
         if other is not None and read_tokenizer(other).get_vocab() != tokenizer.get_vocab():
             raise InputError(f"{model} and {against} have different vocabularies, so they cannot be compared")
         loaded = load(
-            checkpoint, device, dtype, quantize, group_size=group_size, symmetric=symmetric, progress=progress
+            checkpoint,
+            device,
+            dtype,
+            quantize,
+            group_size=group_size,
+            symmetric=symmetric,
+            activations=activations,
+            progress=progress,
         )
         scorer = Scorer(loaded, None if other is None else load(other, device, dtype, progress=progress), context)
 

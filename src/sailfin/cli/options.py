@@ -14,6 +14,12 @@ Dtype = Annotated[str | None, typer.Option(help="float16, bfloat16 or float32. [
 Quantize = Annotated[
     str | None, typer.Option(metavar="SCHEME", help=f"Quantize a dense model while loading: {SCHEMES}.")
 ]
+Activations = Annotated[
+    str | None,
+    typer.Option(
+        metavar="TYPE", help="Round each token's activations to fp8 or int8: faster on long prompts on a GPU."
+    ),
+]
 GroupSize = Annotated[
     int | None, typer.Option(help="Inputs that share a scale; -1 for all of them. [default: the scheme's own]")
 ]

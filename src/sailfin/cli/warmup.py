@@ -74,8 +74,8 @@ def _weights(
 ) -> Iterator["QuantizedWeight"]:
     from ..checkpoint.progress import tracked
     from ..checkpoint.reader import Checkpoint
-    from ..checkpoint.stacks import unstack
     from ..nn.linear import Linear
+    from ..slicing import unstack
 
     if (scheme, group_size, symmetric) == (None, None, None):
         for weight in tracked(Checkpoint(model).values(), progress):

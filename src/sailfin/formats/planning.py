@@ -44,6 +44,8 @@ class Plan:
         self.group_sizes = weight.group_sizes
         self.group_size = -1 if len(self.group_sizes) == 1 else max(self.group_sizes)
         self.order = None if weight.order is None else unless_natural(weight.order)
+        if weight.order is not None and weight.order.ndim > 1:
+            self.refuse("each expert has its own act-order, so store them one by one")
         self.scales = weight.plain_scales()
         self.scale_maxima: torch.Tensor | None = None
         self.zeros, self.block_rows, self.bias = weight.zeros, weight.block_rows, weight.bias

@@ -12,6 +12,7 @@ from torch.distributed.tensor.parallel import ParallelStyle
 
 from ..errors import InputError, WeightError
 from ..nn.linear import Linear
+from ..slicing import concat
 from ..weight import QuantizedWeight
 
 Collective = Callable[[torch.Tensor, DeviceMesh], torch.Tensor]
@@ -78,15 +79,20 @@ class Style(ParallelStyle):
         raise NotImplementedError
 
     def layer(
-        self, weight: QuantizedWeight, mesh: DeviceMesh, device: torch.device | str | None = None
+        self, weight: QuantizedWeight, mesh: DeviceMesh, device: torch.device | str | None = None, **options: Any
     ) -> ShardedLinear:
-        """This rank's layer on `device`, or else on the weight's. Only its shard is moved and packed."""
-        part = weight.shard(self.dim, *rank_and_size(mesh))
-        return ShardedLinear(Linear(part if device is None else part.to(device)), mesh, *self.exchanges())
+        """This rank's `Linear(**options)` on `device`, or else on the weight's. Only its shard is moved and packed."""
+        if options.get("gate") is None:
+            part = weight.shard(self.dim, *rank_and_size(mesh))
+        elif self.dim == 0:
+            part = concat(weight.shard(0, half, 2).shard(0, *rank_and_size(mesh)) for half in range(2))
+        else:
+            raise InputError("a gate needs whole sums, so a gated layer can only be cut by ColumnParallel")
+        return ShardedLinear(Linear(part if device is None else part.to(device), **options), mesh, *self.exchanges())
 
     def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
         if isinstance(module, Linear):
-            sharded = self.layer(module.export(), device_mesh)
+            sharded = self.layer(module.export(), device_mesh, **vars(module.mode))
         elif type(module) is nn.Linear:
             sharded = ShardedLinear(self._dense_part(module, device_mesh), device_mesh, *self.exchanges())
         else:

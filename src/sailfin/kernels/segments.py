@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 import torch.nn.functional as F
 
-from .. import bits
+from .. import bits, repack
 from ..errors import InputError
 from ..gates import Gate
 from ..scalars import Scalar
@@ -138,6 +138,9 @@ class Rows:
             table = table.unflatten(-2, (2, -1)).transpose(-3, -2).flatten(-3, -2)
         return bits.pad(table, self.outputs + self.padding, table.shape[-1]).flatten(0, -2)
 
+    def spread_codes(self, codes: torch.Tensor) -> torch.Tensor:
+        return self.spread(repack.contiguous(codes)) if self.experts or self.paired else codes
+
     def collect(self, table: torch.Tensor) -> torch.Tensor:
         if self.experts:
             table = table.unflatten(0, (self.experts, -1))[:, : self.outputs]
@@ -186,17 +189,21 @@ class Regrouping:
     def spread_codes(self, run: Run) -> torch.Tensor:
         if self.inputs == run.inputs:
             return run.codes
-        shape = (len(run.codes), self.inputs)
-        codes = torch.full(shape, run.scalar.default_zero, dtype=torch.uint8, device=run.codes.device)
-        codes[:, self.columns() if self.has_gaps else slice(run.inputs)] = run.unpacked()
-        return bits.pack(codes, run.scalar.bits)
+        columns, width = self.columns() if self.has_gaps else slice(run.inputs), run.scalar.bits
+        words = run.codes.new_empty(len(run.codes), bits.word_count(self.inputs, width))
+        for rows in bits.slabs(len(words), self.inputs, words.device):
+            codes = words.new_full((len(words[rows]), self.inputs), run.scalar.default_zero, dtype=torch.uint8)
+            codes[:, columns] = bits.unpack(run.codes[rows], width, run.inputs)
+            words[rows] = bits.pack(codes, width)
+        return words
 
     def collect_codes(self, segment: Segment) -> torch.Tensor:
-        inputs = sum(self.sizes)
+        inputs, width = sum(self.sizes), segment.scalar.bits
         if self.inputs == inputs:
             return segment.codes
-        codes = bits.unpack(segment.codes, segment.scalar.bits, self.inputs)
-        return bits.pack(codes[:, self.columns() if self.has_gaps else slice(inputs)], segment.scalar.bits)
+        if not self.has_gaps:
+            return bits.first(segment.codes, width, inputs)
+        return repack.take_columns(segment.codes, width, self.columns().to(segment.codes.device))
 
     def spread_groups(self, per_group: torch.Tensor | None) -> torch.Tensor | None:
         if per_group is None:
@@ -217,7 +224,7 @@ def segment(weight: QuantizedWeight, granularity: Granularity, mode: Mode = PLAI
     """Returns the regular form, and for each row the power of two that moved from its scales to its factor."""
     plans, rows = [Regrouping.of(run, granularity) for run in weight.runs], Rows.of(weight, granularity, mode)
     float_zeros = weight.zeros is not None and weight.zeros.is_floating_point()
-    runs = [replace(run, codes=rows.spread(run.codes)) for run in weight.runs]
+    runs = [replace(run, codes=rows.spread_codes(run.codes)) for run in weight.runs]
     scales, zeros = rows.spread(weight.group_scales()), weight.group_zeros()
     zeros = None if zeros is None else rows.spread(zeros)
     folded = scales.shape[1] == 1 and not float_zeros

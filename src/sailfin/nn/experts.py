@@ -72,8 +72,9 @@ class Experts(torch.nn.Module):
         if weights.dtype not in FLOAT_DTYPES:
             raise InputError(f"weights must be float16, bfloat16 or float32, not {weights.dtype}")
         if ids.shape != weights.shape or ids.ndim != len(shape) or ids.shape[:-1] != shape[:-1]:
+            wanted = ", ".join([*map(str, shape[:-1]), "top_k"])
             raise InputError(
-                f"for x of shape {tuple(shape)}, expert_ids and weights must both be {(*shape[:-1], 'top_k')}, "
+                f"for x of shape {tuple(shape)}, expert_ids and weights must both be ({wanted}), "
                 f"not {tuple(ids.shape)} and {tuple(weights.shape)}"
             )
         if ids.device != device or weights.device != device:

@@ -57,6 +57,11 @@ class PackedWeight(torch.nn.Module):
             return InputError(f"x has shape {tuple(x.shape)}, but the layer takes {self._shape[-1]} inputs")
         if not self._loaded:
             return WeightError("this layer holds no weights: call load_state_dict first")
+        if (found := self._buffers["packed"].device) != self._device:
+            return InputError(
+                f"this layer was packed for {self._device}, and its buffer was then moved to {found}, as offloading "
+                "does: use `.to()`, or the `device_map` of sailfin.load"
+            )
         return InputError(f"x is on {x.device}, but the layer is on {self._device}")
 
     def _pack(self, weight: QuantizedWeight, into: torch.Tensor | None = None) -> None:
@@ -130,11 +135,16 @@ class PackedWeight(torch.nn.Module):
     def __getstate__(self) -> dict[str, Any]:
         """Packed layouts depend on the machine and the release, so copies and pickles hold the stored form."""
         state = {name: value for name, value in super().__getstate__().items() if name not in _PACKING}
-        return state | {"_buffers": {}, "weight_state": to_state(self.export()), "mode_state": asdict(self._mode)}
+        tensors = to_state(self.export())
+        # Plain pickle cannot read back a tensor of 8-bit floats.
+        bytes_of = {name: t.dtype for name, t in tensors.items() if t.is_floating_point() and t.element_size() == 1}
+        tensors |= {name: tensors[name].view(torch.uint8) for name in bytes_of}
+        return state | {"_buffers": {}, "weight_state": tensors, "bytes_of": bytes_of, "mode_state": asdict(self._mode)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = dict(state)
-        weight = from_state(state.pop("weight_state"))
+        tensors, bytes_of = state.pop("weight_state"), state.pop("bytes_of", {})
+        weight = from_state(tensors | {name: tensors[name].view(dtype) for name, dtype in bytes_of.items()})
         mode = dict(state.pop("mode_state", {}))
         gate = mode.pop("gate", None)
         super().__setstate__(state | {"_mode": Mode(gate and Gate(**gate), **mode)})

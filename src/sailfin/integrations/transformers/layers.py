@@ -9,6 +9,7 @@ from torch.utils._pytree import tree_map_only
 
 from ...errors import InputError
 from ...nn.linear import Linear
+from ...nn.packed import PackedWeight
 from ...weight import QuantizedWeight
 
 _FROZEN = (
@@ -27,8 +28,8 @@ class _PassesForLinear(nn.Linear):
 class ModelLinear(Linear, _PassesForLinear):
     """A `Linear` that also has `weight` and `bias`, since model code reads them, mostly for a dtype or a device."""
 
-    def __init__(self, weight: QuantizedWeight, dtype: torch.dtype) -> None:
-        super().__init__(weight)
+    def __init__(self, weight: QuantizedWeight, dtype: torch.dtype, **options: Any) -> None:
+        super().__init__(weight, **options)
         self._dtype, self._has_bias = dtype, weight.bias is not None
 
     @property
@@ -83,7 +84,7 @@ class _DenseView(torch.Tensor):
 def _refuse_full_training(parent: nn.Module, name: str, child: nn.Module | None) -> None:
     """PEFT would copy a quantized layer, find no parameters in it and train nothing. It offers no hook to say so."""
     is_copied = type(parent).__name__ == "ModulesToSaveWrapper" and name == "original_module"
-    if is_copied and child is not None and any(isinstance(module, Linear) for module in child.modules()):
+    if is_copied and child is not None and any(isinstance(module, PackedWeight) for module in child.modules()):
         raise InputError("modules_to_save names a quantized layer, which cannot be trained: put it in target_modules")
 
 
@@ -103,7 +104,7 @@ class Vacancy(nn.Module):
 
 
 class LoopedExperts(nn.Module):
-    """An expert stack of transformers with a layer for each expert and projection, run one expert after another."""
+    """For a stack that `Experts` cannot hold: a layer for each expert and projection, run one after another."""
 
     def __init__(self, stack: Any) -> None:
         super().__init__()

@@ -1,6 +1,7 @@
 """`sailfin.load`."""
 
 import os
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -12,33 +13,44 @@ from ...checkpoint.progress import Progress
 from ...checkpoint.reader import Checkpoint
 from ...checkpoint.recipe import Recipe
 from ...errors import CheckpointError, InputError
-from ...kernels.packed import back_end
+from ...kernels.segments import Mode
 from ...weight import FLOAT_DTYPES
 from .architecture import blaming, model_class, read_config, read_generation_config
 from .attention import avoid_cudnn_attention
+from .devices import Device, DeviceMap, chosen_device
 from .placement import missing_weights
 from .quantizer import Job
 
 
 def load(
     path: str | os.PathLike[str] | Checkpoint,
-    device: torch.device | str | int | None = None,
+    device: Device | None = None,
     dtype: torch.dtype | str | None = None,
     quantize: str | None = None,
     *,
     group_size: int | None = None,
     symmetric: bool | None = None,
+    activations: str | None = None,
+    batch_invariant: bool = False,
     attn_implementation: str | None = None,
+    device_map: Mapping[str, Device] | Device | None = None,
+    max_memory: Mapping[int | str, int | str] | None = None,
     mesh: DeviceMesh | None = None,
     progress: Progress | None = None,
 ) -> PreTrainedModel:
     """A folder or hub id as a transformers model whose quantized layers are Sailfin's.
 
     `device` defaults to the GPU if there is one, and `dtype` to the model's own. `quantize` names a scheme for a dense
-    checkpoint, which `group_size` and `symmetric` adjust; the output head then becomes int8. With a `mesh`, this
-    process packs only its shard of each layer. `progress` is called with the number of layers done and their total.
+    checkpoint, which `group_size` and `symmetric` adjust; the output head then becomes int8. `activations` and
+    `batch_invariant` are those of `Linear`. `device_map` and `max_memory` spread the model over devices, as in
+    transformers. With a `mesh`, this process packs only its shard of each layer. `progress` is called with the number
+    of layers done and their total.
     """
-    device = _chosen_device(getattr(mesh, "device_type", None) if device is None else device)
+    if device_map is None:
+        device_map = chosen_device(getattr(mesh, "device_type", None) if device is None else device)
+    elif device is not None or mesh is not None:
+        raise InputError("device_map places the model, so it cannot be combined with a device or a mesh")
+    devices, mode = DeviceMap.of(device_map, max_memory), Mode(None, activations, bool(batch_invariant))
     recipe = None if quantize is None else Recipe(quantize, group_size, symmetric)
     if recipe is None and (group_size, symmetric) != (None, None):
         raise InputError("a group size or symmetry applies only together with a scheme to quantize to")
@@ -46,7 +58,7 @@ def load(
     if recipe is not None:
         checkpoint.require_dense()
     config = read_config(checkpoint)
-    job = Job(recipe, progress, checkpoint=checkpoint, device=device, mesh=mesh)
+    job = Job(recipe, progress, checkpoint=checkpoint, device_map=devices, mode=mode, mesh=mesh)
     options: dict[str, Any] = {} if attn_implementation is None else {"attn_implementation": attn_implementation}
     with blaming(checkpoint.folder / CONFIG):
         model, report = model_class(config).from_pretrained(
@@ -68,19 +80,6 @@ def load(
     avoid_cudnn_attention(model)
     model.name_or_path = model.config.name_or_path = str(checkpoint.folder)
     return model
-
-
-def _chosen_device(device: torch.device | str | int | None) -> torch.device:
-    if device in (None, "auto"):
-        device = "cuda" if torch.cuda.is_available() else "cpu"
-    try:
-        device = torch.device(device)  # type: ignore[arg-type]
-    except (RuntimeError, TypeError) as error:
-        raise InputError(f"{device!r} is not a device, such as cpu, cuda or cuda:1") from error
-    if device.type == "cuda" and (device.index or 0) >= (count := torch.cuda.device_count()):
-        raise InputError(f"there is no device {device}: torch finds {count} GPUs")
-    back_end(device)
-    return device
 
 
 def _chosen_dtype(asked: torch.dtype | str | None, declared: Any, checkpoint: Checkpoint) -> torch.dtype:

@@ -1,6 +1,8 @@
 """The quantizer through which transformers loads and saves a model with Sailfin's layers."""
 
 import logging
+import math
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -18,8 +20,12 @@ from ...checkpoint.folder import naming
 from ...checkpoint.progress import Progress, tracked
 from ...checkpoint.reader import Checkpoint
 from ...checkpoint.recipe import Recipe
-from ...checkpoint.stacks import unstack
 from ...errors import CheckpointError
+from ...kernels.segments import Mode
+from ...slicing import stack, unstack
+from ...weight import QuantizedWeight
+from .devices import DeviceMap, connect, device_of, move
+from .experts import ModelExperts, Parts, can_join, gate_of
 from .layers import LoopedExperts, ModelLinear, Vacancy
 from .placement import Place, Placement
 from .saving import Origin
@@ -44,7 +50,8 @@ class Job(QuantizationConfigMixin):
     """One call of `load`. The quantizer fills `dense` with what it leaves to transformers."""
 
     checkpoint: Checkpoint = field(kw_only=True)
-    device: torch.device = field(kw_only=True)
+    device_map: DeviceMap = field(kw_only=True)
+    mode: Mode = field(kw_only=True)
     mesh: DeviceMesh | None = field(default=None, kw_only=True)
     recipe: Recipe | None = None
     progress: Progress | None = None
@@ -73,10 +80,6 @@ class SailfinQuantizer(HfQuantizer):
         job: Any = self.quantization_config
         checkpoint = job.checkpoint
         self._placement = placement = Placement(model, checkpoint, quantizing=job.recipe is not None)
-        # On the CPU a view would keep its whole file mapped.
-        copy = job.device.type == "cpu"
-        for key, name in placement.dense.items():
-            job.dense[key] = Deferred(partial(checkpoint.read_dense, name, copy=copy))
         for key, module in placement.decoded.items():
             weight = checkpoint[module]
             job.dense[key] = Deferred(weight.dequantize)
@@ -93,51 +96,114 @@ class SailfinQuantizer(HfQuantizer):
         for owner in {place.owner for place in placement.places}:
             model.set_submodule(owner, Vacancy(model.get_submodule(owner)))
         _untie(model, {f"{place.owner}.weight" for place in placement.places})
+
+        sizes: Counter[str] = Counter()
+        for place in placement.places:
+            sizes[place.owner] += _packed_bytes(place, job)
+        self._devices = job.device_map.resolve(model, sizes)
+        # On the CPU a view would keep its whole file mapped.
+        copy = any(device.type == "cpu" for device in self._devices.values())
+        for key, name in placement.dense.items():
+            job.dense[key] = Deferred(partial(checkpoint.read_dense, name, copy=copy))
         return model
 
     def fill(self, model: Any) -> None:
-        """Put a layer, packed on the device, into each vacancy. Only one matrix is ever held in another form."""
+        """Put a layer, packed on its device, into each vacancy. Only one layer is ever held in another form."""
         job: Any = self.quantization_config
-        placement, dtype = self._placement, model.config.dtype
+        placement, dtype, owners = self._placement, model.config.dtype, defaultdict(list)
         # Nothing of the checkpoint is kept, so that the model can be copied and its folder can go.
         self.quantization_config = QuantizationConfigMixin(METHOD)  # type: ignore[arg-type]
         del self._placement
-        for owner in {place.owner for place in placement.places if place.projection}:
-            model.set_submodule(owner, LoopedExperts(model.get_submodule(owner).original))
-        for path in self._styles.keys() - {place.owner for place in placement.places}:
+        for place in placement.places:
+            owners[place.owner].append(place)
+        for path in self._styles.keys() - owners.keys():
             self._styles[path]._apply(model.get_submodule(path), job.mesh)
-        model.to(job.device)
-        for place in tracked(placement.places, job.progress):
-            with naming(place.module), triton_guard.avoided():
-                style = self._styles.get(place.owner)
-                build = partial(ModelLinear, dtype=dtype) if style is None else partial(style.layer, mesh=job.mesh)
-                layers = _layers(place, job, dtype, build)
-            for path, layer in zip(place.paths, layers, strict=True):
-                parent, _, name = path.rpartition(".")
-                model.get_submodule(parent).add_module(name, layer)
+        move(model, self._devices)
+        head = model.get_output_embeddings()
+        for owner, places in tracked(owners.items(), job.progress):
+            vacancy, style = model.get_submodule(owner), self._styles.get(owner)
+            # The head sees one token of a prompt, so 8-bit activations would only cost it quality.
+            activations = None if vacancy is head else job.mode.activations
+            options = {"activations": activations, "batch_invariant": job.mode.batch_invariant}
+            build = partial(ModelLinear, dtype=dtype) if style is None else partial(style.layer, mesh=job.mesh)
+            builder = _Builder(job, device_of(owner, self._devices), dtype, partial(build, **options))
+            with triton_guard.avoided():
+                layer = builder.experts(vacancy.original, places) if places[0].projection else builder.layer(places[-1])
+            model.set_submodule(owner, layer)
+        connect(model, self._devices)
+        if self._devices.keys() != {""} or job.device_map.strategy:
+            model.hf_device_map = {path: "cpu" if d.type == "cpu" else d.index for path, d in self._devices.items()}
         model.eval()
         self.origin = Origin(job.checkpoint, placement, job.recipe)
         self.origin.adopt(model)
 
 
-def _layers(place: Place, job: Job, dtype: torch.dtype, build: Callable[..., nn.Module]) -> list[nn.Module]:
-    checkpoint, stacked = job.checkpoint, len(place.shape) == 3
-    if place.dense is None:
-        checkpoint.schema.expect_outputs(place.module, place.shape[-2])
-        weight = checkpoint.decode(place.module, job.device)
-        _check(place, weight.shape, weight.bias is not None)
-        return [build(part) for part in (unstack(weight) if stacked else [weight])]
+@dataclass
+class _Builder:
+    """Makes the module for one vacancy."""
 
-    dense, bias = place.dense.read(checkpoint)
-    _check(place, tuple(dense.shape), bias is not None)
-    layers = []
-    for index in range(len(dense)) if stacked else [...]:
-        matrix, offsets = dense[index].to(job.device), None if bias is None else bias[index].to(job.device)
-        if job.recipe is None:
-            layers.append(_dense_layer(matrix, offsets, dtype))
-        else:
-            layers.append(build(job.recipe.apply(matrix, offsets, place.dense.is_head)))
-    return layers
+    job: Job
+    device: torch.device
+    dtype: torch.dtype
+    linear: Callable[[QuantizedWeight], nn.Module]
+
+    def layer(self, place: Place) -> nn.Module:
+        with naming(place.module):
+            return self.linear(self._read(place, self.device)[0])
+
+    def experts(self, original: nn.Module, places: list[Place]) -> nn.Module:
+        places, read = sorted(places, key=lambda place: place.expert), []
+        for place in places:
+            with naming(place.module):
+                # Small matrices are checked on the host, and reach a GPU together.
+                read.append(self._read(place, self.device if len(place.shape) == 3 else torch.device("cpu")))
+        # Only separate layers promise that a row's bits depend on no other row.
+        if (gate := gate_of(original)) and not self.job.mode.batch_invariant:
+            parts: Parts = defaultdict(list)
+            for place, matrices in zip(places, read, strict=True):
+                parts[place.projection or "", place.slot] += matrices
+            if can_join(parts):
+                with naming(places[0].owner):
+                    return ModelExperts(parts, *gate, self.device)
+
+        looped = LoopedExperts(original)
+        for place, matrices in zip(places, read, strict=True):
+            if len(getattr(matrices[0], "shape", ())) == 3:
+                matrices = unstack(matrices[0])
+            for path, matrix in zip(place.paths, matrices, strict=True):
+                parent, _, name = path.removeprefix(f"{place.owner}.").rpartition(".")
+                with naming(place.module):
+                    layer = matrix if isinstance(matrix, nn.Module) else self.linear(matrix.to(self.device))
+                looped.get_submodule(parent).add_module(name, layer)
+        return looped
+
+    def _read(self, place: Place, device: torch.device) -> list[Any]:
+        """A stored matrix or stack on `device`, or each dense matrix: quantized, or else as a torch layer."""
+        checkpoint, recipe = self.job.checkpoint, self.job.recipe
+        if place.dense is None:
+            checkpoint.schema.expect_outputs(place.module, place.shape[-2])
+            weight = checkpoint.decode(place.module, device)
+            _check(place, weight.shape, weight.bias is not None)
+            return [weight]
+
+        dense, bias = place.dense.read(checkpoint)
+        _check(place, tuple(dense.shape), bias is not None)
+        matrices: list[Any] = []
+        for index in range(len(dense)) if dense.ndim == 3 else [...]:
+            matrix, offsets = dense[index].to(self.device), None if bias is None else bias[index].to(self.device)
+            if recipe is None:
+                matrices.append(_dense_layer(matrix, offsets, self.dtype))
+            else:
+                matrices.append(recipe.apply(matrix, offsets, place.dense.is_head))
+        return [stack(matrices)] if recipe and dense.ndim == 3 else matrices
+
+
+def _packed_bytes(place: Place, job: Job) -> int:
+    """Near enough to share out memory. On loading, a weight takes at most two bits beyond its code."""
+    if place.dense is None:
+        return job.checkpoint.stored_bytes(place.module)
+    bits = 16 if job.recipe is None else job.recipe.bits(place.dense.is_head) + 2
+    return math.prod(place.shape) * bits // 8
 
 
 def _check(place: Place, shape: tuple[int, ...], has_bias: bool) -> None:

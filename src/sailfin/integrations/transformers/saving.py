@@ -1,5 +1,7 @@
 """A loaded model's tensors and config, back in a public format."""
 
+from collections import defaultdict
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -13,10 +15,12 @@ from ...checkpoint.reader import Checkpoint
 from ...checkpoint.recipe import Recipe
 from ...checkpoint.schemas import KEY, TARGETS
 from ...checkpoint.schemas.base import Settings, Tensors
-from ...checkpoint.stacks import stack
 from ...errors import ConversionError
 from ...nn.linear import Linear
+from ...nn.packed import PackedWeight
+from ...slicing import stack
 from ...weight import QuantizedWeight
+from .experts import ModelExperts
 from .placement import Place, Placement
 
 _TARGET = TARGETS["compressed-tensors"]  # for a model that was quantized on loading: it holds every scheme
@@ -50,13 +54,14 @@ class Origin:
             raise ConversionError(f"{self._decoded[0]} was decoded on loading, so it cannot be saved as it was stored")
         tensors = dict(self._activations)
         traits: dict[str, Settings] = {}
-        for place in self._places:
-            layers = [model.get_submodule(path) for path in place.paths]
-            if place.dense and self._recipe is None and len(layers) == 1 and type(layers[0]) is nn.Linear:
-                parts = layers[0].state_dict()
-            else:
-                with naming(f"cannot save {place.module}"):
-                    parts = self._encode(place, _exported(place, layers), traits)
+        for place, held in self._held(model):
+            with naming(f"cannot save {place.module}"):
+                if isinstance(held, QuantizedWeight):
+                    parts = self._encode(place, held, traits)
+                elif place.dense and self._recipe is None and len(held) == 1 and type(held[0]) is nn.Linear:
+                    parts = held[0].state_dict()
+                else:
+                    parts = self._encode(place, _exported(place, held), traits)
             prefix = place.module + self._schema.separator
             tensors |= {prefix + part: tensor.to("cpu", copy=True) for part, tensor in parts.items()}
         if traits:
@@ -64,13 +69,28 @@ class Origin:
             setattr(model.config, KEY, _TARGET.describe(traits, dense))
         return tensors | self._dense_tensors(model)
 
+    def _held(self, model: Any) -> Iterator[tuple[Place, QuantizedWeight | list[nn.Module]]]:
+        """What stands in each place: its part of an `Experts`, or else its layers."""
+        owners = defaultdict(list)
+        for place in self._places:
+            owners[place.owner].append(place)
+        for owner, places in owners.items():
+            if isinstance(module := _layer_at(model, owner), ModelExperts):
+                parts = module.stored()
+                yield from ((place, parts[place.projection or "", place.slot][place.expert]) for place in places)
+            else:
+                yield from ((place, [_layer_at(model, path) for path in place.paths]) for place in places)
+
     def _dense_tensors(self, model: Any) -> Tensors:
         tensors: Tensors = {}
         placed = {path for place in self._places for path in place.paths}
+        placed |= {
+            f"{place.owner}.{name}" for place in self._places if place.projection for name in ("gate_up", "down")
+        }
         for path, module in model.named_modules(remove_duplicate=False):
             if path in placed:
                 continue
-            if isinstance(module, Linear):
+            if isinstance(module, PackedWeight):
                 raise ConversionError(f"cannot save {path}: it was not loaded there, so no config describes it")
             module._save_to_state_dict(tensors, f"{path}." if path else "", False)
         tensors = remove_tied_weights_from_state_dict(tensors, model)
@@ -93,8 +113,15 @@ class Origin:
         return plan.tensors()
 
 
+def _layer_at(model: nn.Module, path: str) -> nn.Module:
+    try:
+        return model.get_submodule(path)
+    except AttributeError as error:
+        raise ConversionError(f"cannot save {path}: the module that was loaded there has been replaced") from error
+
+
 def _exported(place: Place, layers: list[torch.nn.Module]) -> QuantizedWeight:
-    weights = [layer.export() for layer in layers if isinstance(layer, Linear)]
+    weights = [layer.export() for layer in layers if isinstance(layer, Linear) and not layer.mode.gate]
     if len(weights) != len(layers):
-        raise ConversionError("it is no longer a sailfin.Linear")
+        raise ConversionError("it is no longer a plain sailfin.Linear")
     return stack(weights) if len(place.shape) == 3 else weights[0]
