@@ -55,7 +55,13 @@ def write_gptq(
 
     weight_map = {name: file for shard, file in zip(shards, files, strict=True) for name in shard}
     (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": weight_map}))
-    config = {
+    config = llama_config(hidden, intermediate, heads, kv_heads, layers, vocab)
+    config["quantization_config"] = {"quant_method": "gptq", "bits": 4, "group_size": GROUP_SIZE, "sym": True}
+    (folder / "config.json").write_text(json.dumps(config))
+
+
+def llama_config(hidden: int, intermediate: int, heads: int, kv_heads: int, layers: int, vocab: int) -> dict:
+    return {
         "model_type": "llama",
         "architectures": ["LlamaForCausalLM"],
         "dtype": "float16",
@@ -67,6 +73,4 @@ def write_gptq(
         "vocab_size": vocab,
         "max_position_embeddings": 8192,
         "tie_word_embeddings": False,
-        "quantization_config": {"quant_method": "gptq", "bits": 4, "group_size": GROUP_SIZE, "sym": True},
     }
-    (folder / "config.json").write_text(json.dumps(config))

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from .options import Device, Dtype, GroupSize, Model, Quantize, Symmetric
+from .options import Activations, Device, Dtype, GroupSize, Model, Quantize, Symmetric
 from .terminal import progress_bar, quiet_libraries, say, say_notes, show
 
 if TYPE_CHECKING:
@@ -29,6 +29,10 @@ def run(
     seed: Annotated[int | None, typer.Option(min=0, max=2**63, help="Makes sampling repeatable.")] = None,
     device: Device = None,
     dtype: Dtype = None,
+    activations: Activations = None,
+    optimized: Annotated[
+        bool, typer.Option("--optimize/--no-optimize", help="Fuse layers, and decode in a CUDA graph on a GPU.")
+    ] = True,
 ) -> None:
     """Generate text with a model."""
     start = time.perf_counter()
@@ -38,18 +42,20 @@ def run(
         from ..checkpoint.reader import Checkpoint
         from ..integrations.transformers.conversation import Conversation, read_tokenizer
         from ..integrations.transformers.loading import load
+        from ..integrations.transformers.optimize import optimize
 
     quiet_libraries()
     checkpoint = Checkpoint(model)
     with progress_bar("loading") as progress:
         tokenizer = read_tokenizer(checkpoint)
-        loaded = load(
-            checkpoint, device, dtype, quantize, group_size=group_size, symmetric=symmetric, progress=progress
-        )
+        options: dict = {"group_size": group_size, "symmetric": symmetric, "activations": activations}
+        loaded = load(checkpoint, device, dtype, quantize, progress=progress, **options)
     conversation = Conversation(loaded, tokenizer, system, raw, max_new_tokens, temperature)
     if prompt is not None:
         conversation.encode(prompt)  # A prompt that is too long fails before the wait.
     with progress_bar("compiling"):
+        if optimized:
+            optimize(loaded)
         if loaded.device.type == "cuda":
             from ..kernels.cuda.warmup import warm_model
 
