@@ -1,9 +1,10 @@
+import math
 from dataclasses import dataclass
 
 import pytest
 from llvmlite import ir
 
-from sailfin.kernels.cpu import targets
+from sailfin.kernels.cpu import layout, targets
 from sailfin.kernels.cpu.vectors import I32, Code, Value
 
 
@@ -27,10 +28,11 @@ class Emulated(targets.Target):
         return Value(total.code, total.code.builder.call(module.globals["dot"], arguments))
 
 
-@pytest.fixture(params=list(targets.TARGETS))
+@pytest.fixture(params=[*targets.TARGETS, *["avx2_ratios"] * ("avx2" in targets.supported())])
 def isa(request, monkeypatch):
-    """Forces each instruction set, emulating those that this CPU lacks."""
-    target = targets.TARGETS[request.param]
+    """Forces each instruction set, emulating those that this CPU lacks, and AVX2's two forms of x at any size."""
+    monkeypatch.setattr(layout, "LEAST_RATIO_OUTPUTS", 0 if request.param == "avx2_ratios" else math.inf)
+    target = targets.TARGETS[request.param.removesuffix("_ratios")]
     if target.name not in targets.supported():
         kept = {name: getattr(target, name) for name in ("lanes", "slot_bits", "registers", "signed_bytes")}
         target = Emulated(f"emulated_{target.name}", **kept, converts_halves=targets.supported() != ["generic"])

@@ -12,7 +12,7 @@ import torch
 from ... import bits
 from . import jit, rows, targets, threads
 from .codes import PANEL
-from .driver import PLAN, SEGMENT, SUMS_BYTES, Program, finish_row, panel_streams, stage_row
+from .driver import PLAN, SEGMENT, SUMS_BYTES, Program, finish_rows, panel_streams, stage_row
 from .jit import at, call
 from .tiles import Variant, span_field
 from .vectors import I8, I16, I32, I64, VOID, Address, Code, Value, vector
@@ -155,10 +155,9 @@ def _multiply_tiles(address: int, task: int) -> int:
                 streams = panel_streams(at(piece.segment, SEGMENT), job.weights, group + member)
                 call(piece.decode, (piece.spans, piece.span_count, *streams, decoded))
                 call(job.products, (*x, decoded, piece.inputs // TILE_INPUTS, sums + member * panel_sums))
-        for row in range(job.rows):
-            for member in range(members):
-                row_sums = sums + member * panel_sums + row * SUMS_BYTES
-                finish_row(plan, job.weights, group + member, row_sums, job.factors + 8 * row, job.out, row, BFLOAT16)
+        for member in range(members):
+            source = (sums + member * panel_sums, job.rows, job.factors, 8)
+            finish_rows(plan, job.weights, 0, group + member, *source, job.out, BFLOAT16)
     return 0
 
 

@@ -21,7 +21,7 @@ import torch
 
 from ... import bits
 from ...scalars import Scalar
-from .targets import AVX2_BYTES, TARGETS, Target
+from .targets import Target
 from .vectors import F32, I8, I16, Address, Value
 
 PANEL = 32
@@ -72,11 +72,6 @@ class Coding:
     def period(self) -> int:
         """The fewest codes that fill whole slots."""
         return self.slot_bits // math.gcd(self.scalar.bits, self.slot_bits)
-
-    def for_single_rows(self) -> "Coding":
-        """The fastest reader of the same layout: where no code crosses a byte, slots of any size find them all."""
-        narrow = self.target == TARGETS["avx2"] and self.scalar.bits in (1, 2, 4)
-        return Coding(AVX2_BYTES, self.scalar) if narrow else self
 
     def input_order(self, inputs: int) -> list[int]:
         """The input in each slot of each result of `decode`."""

@@ -13,7 +13,8 @@ from . import jit
 from .codes import PANEL
 from .jit import at, call, copy, free, malloc, stack
 from .threads import parallel_for, worthwhile
-from .tiles import CACHE_LINE, SMALLEST_STEP_EXPONENT, SPAN, TILE_ROWS, Variant
+from .tiles import SPAN, TILE_ROWS, Variant
+from .vectors import CACHE_LINE
 
 # A layout in numbers. Sections are offsets into the packed buffer, or -1; `*_stride` is bytes from panel to panel.
 # `panels` and `width`, that of a result, are those of one expert. A panel gives `panel_width` columns of it.
@@ -22,11 +23,13 @@ PLAN = jit.record(
     "team normalise finish prepare_rows multiply_panels"
 )
 SEGMENT = jit.record(
-    "spans span_count span_bytes prepared prepare multiply_row multiply_tile "
+    "inputs spans span_count span_bytes prepared prepare multiply_row multiply_tile "
     "codes codes_stride strand_stride scales scales_stride zeros zeros_stride"
 )
 # `sources` and `experts` are 0, or list for each row its place in x and its expert.
-JOB = jit.record("plan weights x dtype sources rows experts out out_dtype prepared staging preparers run_rows tasks")
+JOB = jit.record(
+    "plan weights x dtype sources rows experts out out_dtype precision prepared staging preparers run_rows tasks"
+)
 SPAN_BYTES, SEGMENT_BYTES, JOB_BYTES = SPAN.itemsize, SEGMENT.itemsize, JOB.itemsize
 
 # A prepared row starts with the two floats of `rows.normalise`. Each segment then has the count of its refined spans,
@@ -35,13 +38,13 @@ ROW_HEADER_BYTES = COUNT_BYTES = 16
 SUMS_BYTES = 4 * PANEL
 TILE_SUMS_BYTES = TILE_ROWS * SUMS_BYTES
 
-SMALLEST_STEP = 2.0**SMALLEST_STEP_EXPONENT
 CHUNK_BYTES = 4 << 20  # of prepared rows at a time; about half of it is touched
-ROW_TASKS, TILE_TASKS = 3, 8  # for each thread; a task starts with cold streams, which matters most to single rows
-LEAST_PARALLEL_INPUTS = 1 << 14
+TASK_WORK, MOST_TASKS = 100_000, 64  # the least multiply-adds in a task, and the most tasks for each thread
+LEAST_PANELS = 8  # for each thread; with fewer, the rows are shared out too
+LEAST_PARALLEL_INPUTS = 1 << 12
 
-# Rounding noise allowed in x, relative to the geometric mean of its magnitudes (about 0.4 of a Gaussian's deviation).
-NOISE_LIMITS = (1e-3, 4e-3, 1e-3)  # by `rows.DTYPES`
+# Rounding noise allowed in x, relative to the norm from `rows.normalise`, which is at most 0.53 of the true one.
+NOISE_LIMITS = (8e-4, 3e-3, 8e-4)  # by `rows.DTYPES`
 
 
 @dataclass(frozen=True)
@@ -61,33 +64,25 @@ def prepared_bytes(span_count: int, span_bytes: int) -> int:
 
 
 @jit.helper
-def _list_coarse_spans(segment: Any, prepared: int, allowed_noise: float, listing: int) -> int:
-    """Lists the spans with the largest steps, until the rest are fine enough. Returns how many.
+def _list_noisy_spans(segment: Any, prepared: int, allowed: float, listing: int) -> int:
+    """Lists the spans that lost the most, until the squared loss of the rest is allowed. Returns how many.
 
-    An outlier makes its span's step coarse for its neighbours, which shows wherever its own weight is small.
+    An outlier coarsens its neighbours, which shows wherever its own weight is small.
     """
-    limit = np.inf
-    while True:
-        variance, inputs, largest = 0.0, 0, 0.0
-        for index in range(segment.span_count):
-            step = np.float64(at(prepared + index * segment.span_bytes, np.float32)[0])
-            # A span of zeros has no noise, and no signal to hide noise in.
-            size = at(segment.spans + index * SPAN_BYTES, SPAN).blocks if step > SMALLEST_STEP else 0
-            inputs += size
-            if step < limit:
-                variance += size * step * step
-                largest = step if step > largest else largest
-        if variance <= 12 * inputs * allowed_noise * allowed_noise:
-            break
-        limit = largest
-
     count = 0
-    if limit < np.inf:
+    while True:
+        total, largest = 0.0, 0.0
         for index in range(segment.span_count):
-            if at(prepared + index * segment.span_bytes, np.float32)[0] >= limit:
+            loss = at(prepared + index * segment.span_bytes, np.float32)[0]
+            total, largest = total + loss, max(largest, loss)
+        if total <= allowed:
+            return count
+        for index in range(segment.span_count):
+            noise = at(prepared + index * segment.span_bytes, np.float32)
+            loss = noise[0]
+            if 2 * loss >= largest and total > allowed:
                 copy(listing + count * SPAN_BYTES, segment.spans + index * SPAN_BYTES, SPAN_BYTES)
-                count += 1
-    return count
+                count, total, noise[0] = count + 1, total - loss, 0
 
 
 @jit.helper
@@ -113,18 +108,29 @@ def stage_row(plan: Any, weights: int, expert: int, x: int, row: int, dtype: int
 
 
 @jit.helper
-def finish_row(plan: Any, weights: int, panel: int, sums: int, summary: int, out: int, row: int, dtype: int) -> None:
-    """Panels count through all experts."""
-    item_bytes, column, ragged = 2 if dtype else 4, panel * plan.panel_width, stack(SUMS_BYTES)
-    if panel >= plan.panels:
-        column = panel % plan.panels * plan.panel_width
-    factors = weights + plan.factors + panel * SUMS_BYTES
-    bias = weights + plan.bias + panel * SUMS_BYTES if plan.bias >= 0 else 0
-    out += (row * plan.width + column) * item_bytes
-    whole = column + plan.panel_width <= plan.width
-    call(plan.finish, (sums, summary, factors, bias, out if whole else ragged, dtype))
-    if not whole:
-        copy(out, ragged, (plan.width - column) * item_bytes)
+def finish_rows(
+    plan: Any,
+    weights: int,
+    expert: int,
+    panel: int,
+    sums: int,
+    count: int,
+    summaries: int,
+    summary_stride: int,
+    out: int,
+    dtype: int,
+) -> None:
+    """Writes one panel's columns of `count` rows of the result, which start at `out`."""
+    item_bytes, column, entry = 2 if dtype else 4, panel * plan.panel_width, (expert * plan.panels + panel) * SUMS_BYTES
+    tables = (weights + plan.factors + entry, weights + plan.bias + entry if plan.bias >= 0 else 0)
+    out, out_stride = out + column * item_bytes, plan.width * item_bytes
+    if column + plan.panel_width <= plan.width:
+        call(plan.finish, (sums, count, summaries, summary_stride, *tables, out, out_stride, dtype))
+        return
+    ragged = stack(SUMS_BYTES)
+    for row in range(count):
+        call(plan.finish, (sums + row * SUMS_BYTES, 1, summaries + row * summary_stride, 0, *tables, ragged, 0, dtype))
+        copy(out + row * out_stride, ragged, (plan.width - column) * item_bytes)
 
 
 @jit.helper
@@ -139,13 +145,13 @@ def prepare_rows(address: int, task: int) -> int:
         summary, staging = job.prepared + row * plan.row_bytes, job.staging + task * 8 * plan.columns
         source = at(job.sources, np.int64)[row] if job.sources else row
         values = stage_row(plan, job.weights, _expert(job, row), job.x, source, job.dtype, staging, summary)
-        allowed_noise = NOISE_LIMITS[job.dtype] * at(summary, np.float32)[1]
+        allowed = NOISE_LIMITS[job.precision] ** 2 * at(summary, np.float32)[1] / plan.columns
         for index in range(plan.segment_count):
             segment = at(plan.segments + index * SEGMENT_BYTES, SEGMENT)
             listing = summary + segment.prepared + COUNT_BYTES
             prepared = listing + segment.span_count * SPAN_BYTES
             call(segment.prepare, (segment.spans, segment.span_count, values, prepared, segment.span_bytes))
-            count = _list_coarse_spans(segment, prepared, allowed_noise, listing)
+            count = _list_noisy_spans(segment, prepared, allowed * segment.inputs, listing)
             at(listing - COUNT_BYTES, np.int64)[0] = count
             if count:
                 # What rounding lost in these spans goes through the same kernels a second time.
@@ -180,36 +186,29 @@ def _add_segment(plan: Any, segment: Any, weights: int, panel: int, summary: int
 
 
 @jit.helper
-def _multiply_panel(job: Any, plan: Any, panel: int, row: int, end: int, sums: int) -> None:
+def _multiply_panel(job: Any, plan: Any, expert: int, panel: int, row: int, end: int, sums: int) -> None:
     while row < end:
-        height = TILE_ROWS if row + TILE_ROWS <= end else 1
+        height, summary = TILE_ROWS if row + TILE_ROWS <= end else 1, job.prepared + row * plan.row_bytes
         for index in range(plan.segment_count):
             segment = at(plan.segments + index * SEGMENT_BYTES, SEGMENT)
-            _add_segment(plan, segment, job.weights, panel, job.prepared + row * plan.row_bytes, height, sums)
-        for offset in range(height):
-            summary = job.prepared + row * plan.row_bytes
-            finish_row(plan, job.weights, panel, sums + offset * SUMS_BYTES, summary, job.out, row, job.out_dtype)
-            row += 1
-
-
-@jit.helper
-def _cut(work: int, part: int, parts: int) -> int:
-    """Where a part starts. Parts shrink towards the end, so that threads finish together."""
-    return work - work * (parts - part) ** 2 // parts**2
+            _add_segment(plan, segment, job.weights, expert * plan.panels + panel, summary, height, sums)
+        out = job.out + row * plan.width * (2 if job.out_dtype else 4)
+        finish_rows(plan, job.weights, expert, panel, sums, height, summary, plan.row_bytes, out, job.out_dtype)
+        row += height
 
 
 def multiply_panels(address: int, task: int) -> int:
     """The work is runs of rows with one expert, each panel after panel. A panel goes to the task that it starts in."""
     job = at(address, JOB)
     plan, sums, first = at(job.plan, PLAN), stack(TILE_SUMS_BYTES), 0
-    start, stop = _cut(job.rows * plan.panels, task, job.tasks), _cut(job.rows * plan.panels, task + 1, job.tasks)
+    start, stop = job.rows * plan.panels * task // job.tasks, job.rows * plan.panels * (task + 1) // job.tasks
     while first * plan.panels < stop:
         expert, rows, most = _expert(job, first), 1, min(job.run_rows, job.rows - first)
         while rows < most and _expert(job, first + rows) == expert:
             rows += 1
         before = first * plan.panels - rows + 1  # so that the divisions round up
         for panel in range(max(0, (start - before) // rows), min(plan.panels, (stop - before) // rows)):
-            _multiply_panel(job, plan, expert * plan.panels + panel, first, first + rows, sums)
+            _multiply_panel(job, plan, expert, panel, first, first + rows, sums)
         first += rows
     return 0
 
@@ -225,24 +224,25 @@ def multiply_rows(
     experts: int,
     out: int,
     out_dtype: int,
+    precision: int,
     threads: int,
 ) -> bool:
-    """False if memory ran out."""
+    """`precision` is the dtype whose error limit holds. False if memory ran out."""
     address = stack(JOB_BYTES)
     plan, job = at(plan_address, PLAN), at(address, JOB)
-    threads = worthwhile(plan.team, threads, rows * plan.columns * plan.panels * PANEL)
     chunk = min(rows, (CHUNK_BYTES // (plan.row_bytes * TILE_ROWS) + 1) * TILE_ROWS)
+    work = chunk * plan.columns * plan.panels * PANEL
+    threads = worthwhile(plan.team, threads, work)
     preparers = threads if chunk > 1 and chunk * plan.columns >= LEAST_PARALLEL_INPUTS else 1
     scratch = malloc(CACHE_LINE + chunk * plan.row_bytes + preparers * 8 * plan.columns)
     if not scratch:
         return False
 
     job.plan, job.weights, job.dtype, job.out_dtype = plan_address, weights, dtype, out_dtype
-    job.prepared, job.preparers = (scratch + CACHE_LINE - 1) & -CACHE_LINE, preparers
+    job.prepared, job.preparers, job.precision = (scratch + CACHE_LINE - 1) & -CACHE_LINE, preparers, precision
     job.staging = job.prepared + chunk * plan.row_bytes
-    job.tasks = 1 if threads == 1 else threads * (ROW_TASKS if rows < TILE_ROWS or experts else TILE_TASKS)
-    # With fewer panels than tasks, the rows are shared out too.
-    job.run_rows = min(chunk, (chunk * plan.panels // (job.tasks * TILE_ROWS) + 1) * TILE_ROWS)
+    job.tasks = 1 if threads == 1 else threads * min(work // (threads * TASK_WORK) + 1, MOST_TASKS)
+    job.run_rows = (chunk * plan.panels // (threads * LEAST_PANELS * TILE_ROWS) + 1) * TILE_ROWS
     for first in range(0, rows, chunk):
         job.rows, job.experts = min(chunk, rows - first), experts + 8 * first if experts else 0
         job.x = x if sources else x + first * plan.inputs * (2 if dtype else 4)
@@ -255,4 +255,4 @@ def multiply_rows(
 
 
 def run(plan_address: int, weights: int, x: int, out: int, rows: int, dtype: int, threads: int) -> int:
-    return multiply_rows(plan_address, weights, x, dtype, 0, rows, 0, out, dtype, threads)
+    return multiply_rows(plan_address, weights, x, dtype, 0, rows, 0, out, dtype, dtype, threads)

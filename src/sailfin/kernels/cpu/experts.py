@@ -79,9 +79,9 @@ def run(
         chosen, job.rows = listed + 8 * first, min(chunk, rows - first)
         job.sources, job.shares = chosen + 8 * count, listed + 16 * count + 4 * first
         source = (x, dtype, job.sources, job.rows, chosen)
-        done = multiply_rows(first_plan, first_weights, *source, hidden, FLOAT32, threads)
+        done = multiply_rows(first_plan, first_weights, *source, hidden, FLOAT32, dtype, threads)
         source = (hidden, FLOAT32, 0, job.rows, chosen)
-        done = done and multiply_rows(down_plan, down_weights, *source, job.results, FLOAT32, threads)
+        done = done and multiply_rows(down_plan, down_weights, *source, job.results, FLOAT32, dtype, threads)
         if not done:
             break
         job.tasks = worthwhile(down.team, threads, job.rows * job.width)

@@ -1,6 +1,6 @@
 """A weight as the CPU kernels read it: one buffer of sections, each a stream that runs panel after panel."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -9,13 +9,17 @@ from torch import get_num_threads
 
 from ... import bits
 from ...errors import KernelError
+from ...scalars import Scalar
+from .. import eight_bit
 from ..segments import Mode, Segment, Segmented
-from . import amx, dense, driver, experts, jit, rows, targets, threads
+from . import amx, dense, driver, experts, jit, rounding, rows, targets, threads
 from .codes import PANEL, Coding, from_panels, to_panels
 from .driver import Program
-from .tiles import CACHE_LINE, HEADER_BYTES, LONGEST_SPAN, SPAN, TILE_ROWS, Variant
+from .tiles import HEADER_BYTES, LONGEST_SPAN, SPAN, TILE_ROWS, Variant
+from .vectors import CACHE_LINE
 
 MOST_COLUMNS = 1 << 23  # the kernels' offsets and sums of exponents have 32 bits
+LEAST_RATIO_OUTPUTS = 256  # where the faster products have paid for finding the ratios
 
 _DTYPE_INDEX = {dtype: index for index, dtype in enumerate(rows.DTYPES)}
 _TABLES = ("scales", "zeros")
@@ -88,6 +92,8 @@ class Layout:
         x, dtype = x.contiguous(), _DTYPE_INDEX[x.dtype]
         if rows < TILE_ROWS:
             program = self._row_program
+        elif eight_bit.applies(self.mode, rows, self.inputs):
+            return eight_bit.multiply(self.unpack(buffer), x, out)
         elif self.mode.batch_invariant:
             program = self._tile_program
         elif rows >= amx.LEAST_ROWS and dtype == amx.BFLOAT16 and (multiplier := self._amx):
@@ -174,20 +180,19 @@ class Layout:
 
     @cached_property
     def _row_program(self) -> Program:
-        return self._program(
-            [replace(variant, coding=variant.coding.for_single_rows()) for variant in self._variants], 1
-        )
+        return self._program(1)
 
     @cached_property
     def _tile_program(self) -> Program:
-        return self._program(self._variants, TILE_ROWS)
+        return self._program(TILE_ROWS)
 
     @cached_property
     def _amx(self) -> amx.Multiplier | None:
         return amx.Multiplier(self._tile_program) if amx.serves(self._variants[0].coding.target) else None
 
-    def _program(self, variants: list[Variant], height: int) -> Program:
+    def _program(self, height: int) -> Program:
         """Compiles the kernels for tiles up to this height, or loads them from disk, and describes this layout."""
+        variants = self._variants
         starts = {name: section.start for name, section in self.sections.items()}
         segments, span_lists = np.zeros(len(self.parts), driver.SEGMENT), []
         column, row_bytes = 0, driver.ROW_HEADER_BYTES
@@ -195,8 +200,8 @@ class Layout:
             spans = part.spans(column, variant.block)
             span_bytes = HEADER_BYTES + int(spans["blocks"].max()) * variant.block_bytes
             segment["spans"], segment["span_count"], segment["span_bytes"] = spans.ctypes.data, len(spans), span_bytes
-            segment["prepared"] = row_bytes
-            segment["prepare"] = jit.native(Variant.prepare, variant).address
+            segment["inputs"], segment["prepared"] = part.inputs, row_bytes
+            segment["prepare"] = jit.native(rounding.prepare, variant).address
             segment["multiply_row"] = jit.native(Variant.multiply, variant, 1).address
             segment["multiply_tile"] = jit.native(Variant.multiply, variant, height).address
             for name, size in part.panel_bytes().items():
@@ -243,13 +248,18 @@ def _narrowest(table: torch.Tensor | None, *dtypes: torch.dtype) -> torch.dtype 
     return next((dtype for dtype in dtypes if torch.equal(table.to(dtype).float(), table)), torch.float32)
 
 
+def _coding(target: targets.Target, scalar: Scalar, outputs: int) -> Coding:
+    ratios = target.name == "avx2" and scalar.bits < 8 and outputs >= LEAST_RATIO_OUTPUTS
+    return Coding(targets.AVX2_RATIOS if ratios else target, scalar)
+
+
 def pack(weight: Segmented) -> tuple[Layout, torch.Tensor]:
     target, parts = targets.choose(), []
     for segment in weight.segments:
         scales = _narrowest(segment.scales, torch.float16)
         zeros = _narrowest(segment.zeros, *[torch.uint8] * (not segment.float_zeros), torch.float16)
         small_group = segment.group_size if segment.group_size <= 32 else None
-        variant = Variant(Coding(target, segment.scalar), small_group, scales, zeros)
+        variant = Variant(_coding(target, segment.scalar, weight.outputs), small_group, scales, zeros)
         parts.append(Part(variant, segment.inputs, segment.group_size, segment.float_zeros))
     orders = 0 if weight.gather is None else weight.gather[..., 0].numel()
     layout = Layout(

@@ -32,7 +32,7 @@ class Target:
     register_class: str = ""  # as inline assembly names it
     signed_bytes: bool = False  # how `dot` reads the weights; x is always signed
     converts_halves: bool = True
-    short_sums: bool = False  # `dot` adds into pairs of 16-bit sums
+    ratios: bool = False  # x comes in the form of `ratios.py`
 
     def __repr__(self) -> str:
         return self.name
@@ -50,18 +50,22 @@ class Target:
         return total.pinned(self.register_class) if self.register_class else total
 
     def _integer_dot(self, total: Value, weights: Value, x: Value) -> Value:
-        code, slot = total.code, I8 if self.slot_bits == 8 else I16
+        code = total.code
         if not self.dot_intrinsic:
             # In this form LLVM finds a target's own instruction for it, if there is one.
             products = weights.view(I16).to(I32) * x.view(I16).to(I32)
             return total + (products.pick(range(0, products.lanes, 2)) + products.pick(range(1, products.lanes, 2)))
-        if slot == I16 or self.short_sums:
-            return total + code.call(self.dot_intrinsic, total.type, weights.view(slot), x.view(slot))
+        if self.slot_bits == 16 or self.ratios:
+            return total + code.call(self.dot_intrinsic, total.type, weights.view(I16), x.view(I16))
         if self.signed_bytes:
             code.require(self.features)  # Numba does not know of Arm's dot products on every CPU that has them
             return code.call(self.dot_intrinsic, total.type, total, weights.view(I8), x.view(I8))
         # Older LLVMs declare x86's intrinsic on words, and newer ones upgrade that form.
         return code.call(self.dot_intrinsic, total.type, total, weights.view(I32), x.view(I32))
+
+    def add_pairs(self, weights: Value, x: Value) -> Value:
+        """Multiplies bytes, and adds each two products into 16 bits, which weights of up to 7 bits never overflow."""
+        return x.code.call("x86.avx2.pmadd.ub.sw", x.view(I16).type, weights.view(I8), x.view(I8))
 
     def slots(self, words: Value, signed: bool) -> list[Value]:
         """Each slot of every word, widened to its lane."""
@@ -126,10 +130,7 @@ TARGETS = {
     )
 }
 
-# Bytes decode in fewer instructions but need twice the registers, so on AVX2 they pay for single rows of narrow codes.
-AVX2_BYTES = replace(
-    TARGETS["avx2"], name="avx2_bytes", slot_bits=8, dot_intrinsic="x86.avx2.pmadd.ub.sw", short_sums=True
-)
+AVX2_RATIOS = replace(TARGETS["avx2"], name="avx2_ratios", slot_bits=8, ratios=True)
 
 
 @functools.cache

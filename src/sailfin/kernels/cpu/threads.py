@@ -11,10 +11,12 @@ import torch
 
 from . import jit
 from .jit import at, call, claim, stack, swap_float_mode
+from .vectors import CACHE_LINE
 
-TEAM = jit.record("worker parallel create join least_work")
-LOOP = jit.record("next_task tasks run_task job float_mode")  # the counter is first, at the loop's own address
-LOOP_BYTES = LOOP.itemsize
+TEAM = jit.record("worker parallel member create join least_work")
+LOOP = jit.record("arrivals member shares tasks run_task job float_mode")  # the counter is at the loop's own address
+MOST_SHARES = 32
+LOOP_BYTES = CACHE_LINE * (1 + MOST_SHARES)  # the record, and then each share's count of claimed tasks
 
 # The multiply-adds that pay for waking a team, and for starting threads.
 LEAST_OPENMP_WORK, LEAST_POSIX_WORK = 300_000, 10_000_000
@@ -35,10 +37,15 @@ def _work(address: int) -> int:
     loop = at(address, LOOP)
     # `torch.set_flush_denormal` reaches only the thread that calls it.
     own_mode = swap_float_mode(loop.float_mode)
-    task = claim(address)
-    while task < loop.tasks:
-        call(loop.run_task, (loop.job, task))
-        task = claim(address)
+    own_share = np.int32(call(loop.member, (0,))) if loop.member else claim(address)
+    for offset in range(loop.shares):
+        share = (own_share + offset) % loop.shares
+        first, end = loop.tasks * share // loop.shares, loop.tasks * (share + 1) // loop.shares
+        counter = address + CACHE_LINE * (1 + share)
+        while first + at(counter, np.int64)[0] < end:
+            task = first + claim(counter)
+            if task < end:
+                call(loop.run_task, (loop.job, task))
     swap_float_mode(own_mode)
     return 0
 
@@ -48,6 +55,7 @@ def team() -> int:
     """The address that `parallel_for` and `worthwhile` take."""
     _team["worker"] = jit.task(_work).address
     _team["create"], _team["join"] = _address("pthread_create"), _address("pthread_join")
+    _team["member"] = _address("omp_get_thread_num")
     _use(0 if forked else _address("GOMP_parallel"))
     return _team.ctypes.data
 
@@ -76,14 +84,20 @@ def worthwhile(team_address: int, threads: int, work: int) -> int:
 
 @jit.helper
 def parallel_for(team_address: int, threads: int, run_task: Any, job: int, tasks: int) -> None:
-    """Calls `run_task(job, task)` for each task. Threads claim the next one as they finish."""
+    """Calls `run_task(job, task)` for each task.
+
+    A thread takes a share of its own in order, which keeps its streams and its cache warm, and then helps the others.
+    """
     if threads == 1:
         for task in range(tasks):
             call(run_task, (job, task))
         return
     address = stack(LOOP_BYTES)
     team, loop = at(team_address, TEAM), at(address, LOOP)
-    loop.next_task, loop.tasks, loop.run_task, loop.job = 0, tasks, run_task, job
+    for line in range(1 + min(threads, MOST_SHARES)):
+        at(address + CACHE_LINE * line, np.int64)[0] = 0
+    loop.member, loop.shares = team.member if team.parallel else 0, min(threads, MOST_SHARES)
+    loop.tasks, loop.run_task, loop.job = tasks, run_task, job
     loop.float_mode = swap_float_mode(-1)
     if team.parallel:
         call(team.parallel, (team.worker, address, threads, 0))

@@ -1,6 +1,6 @@
-"""Emitters for the product: x to 16-bit fixed point, and a tile of rows times one panel.
+"""Emitters for the product of a tile of rounded rows and one panel.
 
-Both walk a list of spans. A span is up to 128 inputs of one group, and x has one power-of-two step in it, so its
+They walk a list of spans. A span is up to 128 inputs of one group, and x has one power-of-two step in it, so its
 products add up exactly in 32 bits and only then meet the scale and the zero point.
 """
 
@@ -15,22 +15,18 @@ import torch
 from ... import bits
 from . import rows
 from .codes import PANEL, Coding
-from .targets import TARGETS
-from .vectors import F32, I8, I16, I32, I64, ROUNDING, Address, Code, Value, Variable
+from .vectors import CACHE_LINE, F32, I8, I32, I64, Address, Code, Value, Variable
 
 TILE_ROWS = 4
 LONGEST_SPAN = 128
 SPAN = np.dtype([(name, np.int32) for name in ("column", "codes", "group", "blocks")])
 
-# A span of a prepared row has a header and then its blocks. STEP is what 1 stands for in x, and UNIT in an integer sum.
-# Sums begin at START, which cancels the coding's offset even if they wrap around on the way. CORRECTION is what the
-# default zero point adds, or each unit of a stored zero point.
-STEP, UNIT, START, CORRECTION, HEADER_BYTES = 0, 4, 8, 12, 16
+# A span of a prepared row has a header and then its blocks. NOISE is the squared norm of what rounding lost, and UNIT
+# what 1 stands for in an integer sum. Sums begin at START, which cancels the coding's offset even if they wrap around
+# on the way. CORRECTION is what the default zero point adds, or each unit of a stored zero point.
+NOISE, UNIT, START, CORRECTION, HEADER_BYTES = 0, 4, 8, 12, 16
 
-CACHE_LINE = 64
 TABLE_LOOKAHEAD = 1024  # bytes
-FRACTION_BITS = 14  # under the leading bit of a span's largest value
-SMALLEST_STEP_EXPONENT = -80  # keeps denormals, which are slow and may be flushed, out of the sums
 
 Cell = tuple[int, int, int]  # one vector of sums: its row, its first output and its plane of x
 Columns = dict[int, Address]  # the codes of each vector of outputs, by its first output
@@ -55,7 +51,7 @@ class Variant:
         return max(self.small_group or 32, self.coding.period * self.coding.slots)
 
     @property
-    def _pairs_groups(self) -> bool:
+    def pairs_groups(self) -> bool:
         """Odd widths interleave two groups of 16, so each runs the whole block with zeros for the other."""
         return self.small_group == 16 and self.block == 32
 
@@ -66,63 +62,16 @@ class Variant:
 
     @property
     def planes(self) -> int:
-        """Where `dot` takes bytes, x goes in as its low bytes and its high bytes."""
-        return 16 // self.coding.slot_bits
+        """Sums for each output. Where `dot` takes bytes, x goes in as its low bytes and its high bytes."""
+        return 1 if self.coding.target.ratios else 16 // self.coding.slot_bits
 
     @property
     def _lookahead(self) -> int:
         """How many bytes ahead to prefetch in each strand. Wider vectors go through a panel sooner."""
         return 512 * self.coding.strand // (PANEL // self.coding.strand)
 
-    def _blocks(self, spans: Value, index: Value) -> Value | int:
+    def blocks(self, spans: Value, index: Value) -> Value | int:
         return 1 if self.small_group else span_field(spans, index, "blocks")
-
-    def prepare(self, code: Code, spans: Value, count: Value, row: Value, prepared: Value, span_bytes: Value) -> None:
-        """Writes these spans of a normalised row as `multiply` reads them, and leaves in the row what rounding lost."""
-        with code.loop(count) as index:
-            source = row.address() + span_field(spans, index, "column") * 4
-            header = prepared.address() + index * span_bytes
-            blocks, group = self._blocks(spans, index), span_field(spans, index, "group")
-            if self.coding.uses_floats:
-                (header + STEP).store(code.constant(F32, [0]))
-                with code.loop(blocks) as block:
-                    values = (source + block * self.block_bytes).load(F32, self.block) * self.coding.unit
-                    (header + HEADER_BYTES + block * self.block_bytes).store(values)
-            else:
-                self._round_span(code, source, header, blocks, group)
-
-    def _round_span(self, code: Code, source: Address, header: Address, blocks: Value | int, group: Value) -> None:
-        def inputs(block: Value) -> Value:
-            values = (source + block * (4 * self.block)).load(F32, self.block)
-            if self._pairs_groups:
-                return values.where(code.constant(I32, [0] * 16 + [1] * 16).equals(group & 1), 0)
-            return values
-
-        top = Variable(code.constant(I32, [0] * self.block))
-        with code.loop(blocks) as block:
-            top.value = top.value.max(inputs(block).view(I32) & rows.MAGNITUDE)
-        # The margin of 1/64 keeps the rounded high byte under 128.
-        exponent = ((top.value.reduce("smax") + (1 << 17) >> 23) - FRACTION_BITS).max(127 + SMALLEST_STEP_EXPONENT)
-        step, inverse = rows.power_of_two(exponent), rows.power_of_two(exponent.like(254) - exponent)
-
-        total = Variable(top.value.like(0))
-        with code.loop(blocks) as block:
-            shifted = inputs(block).times_plus(inverse, ROUNDING)
-            place = source + block * (4 * self.block)
-            place.store((shifted.like(ROUNDING) - shifted).times_plus(step, place.load(F32, self.block)))
-            integers = shifted.view(I32) - shifted.like(ROUNDING).view(I32)
-            total.value += integers
-            ordered = integers.to(I16).pick(self.coding.input_order(self.block))
-            planes = [ordered] if self.planes == 1 else [ordered.to(I8), (ordered + 128 >> 8).to(I8)]
-            for index, plane in enumerate(planes):
-                (header + (HEADER_BYTES + index * self.block) + block * self.block_bytes).store(plane)
-
-        row_sum = total.value.reduce("add")
-        (header + STEP).store(step)
-        (header + UNIT).store(step * self.coding.unit)
-        (header + START).store(row_sum * -self.coding.offset)
-        negated_sum = (row_sum * -1).to(F32)
-        (header + CORRECTION).store(negated_sum if self.zeros else negated_sum * step * self.coding.scalar.default_zero)
 
     def multiply(
         self,
@@ -148,7 +97,7 @@ class Variant:
         with code.loop(count) as index:
             headers = [prepared.address() + index * span_bytes + row_bytes * row for row in range(height)]
             words = codes.address() + span_field(spans, index, "codes")
-            blocks, group = self._blocks(spans, index), span_field(spans, index, "group")
+            blocks, group = self.blocks(spans, index), span_field(spans, index, "group")
             for table, dtype in ((scales, self.scales), (zeros, self.zeros)):
                 if dtype:
                     (table.address() + group * (PANEL * dtype.itemsize) + TABLE_LOOKAHEAD).prefetch()
@@ -175,7 +124,7 @@ class Variant:
         self, code: Code, headers: list[Address], columns: Columns, blocks: Value | int
     ) -> dict[tuple[int, int], Value]:
         """The inner loop. Returns float32 vectors by row and first output."""
-        coding, target, lanes = self.coding, self.coding.target, self.coding.target.lanes
+        coding, lanes = self.coding, self.coding.target.lanes
         element = F32 if coding.uses_floats else I32
         totals = {}
         for row, n, plane in itertools.product(range(len(headers)), columns, range(self.planes)):
@@ -186,13 +135,9 @@ class Variant:
         with code.loop(blocks) as block:
             x = [header + HEADER_BYTES + block * self.block_bytes for header in headers]
             block_words = {n: words + block * coding.strand_bytes(self.block) for n, words in columns.items()}
-            steps = range(self.block // coding.slots)
-            if target.short_sums:
-                self._add_through_short_sums(totals, x, block_words, steps)
-            else:
-                sums = self._add_products({cell: total.value for cell, total in totals.items()}, x, block_words, steps)
-                for cell, total in totals.items():
-                    total.value = sums[cell]
+            sums = self._add_products({cell: total.value for cell, total in totals.items()}, x, block_words)
+            for cell, total in totals.items():
+                total.value = sums[cell]
 
         products = {}
         for row, n in itertools.product(range(len(headers)), columns):
@@ -202,12 +147,10 @@ class Variant:
             products[row, n] = product if coding.uses_floats else product.to(F32)
         return products
 
-    def _add_products(
-        self, sums: dict[Cell, Value], x: list[Address], words: Columns, steps: range
-    ) -> dict[Cell, Value]:
+    def _add_products(self, sums: dict[Cell, Value], x: list[Address], words: Columns) -> dict[Cell, Value]:
         """Each step decodes one code from every slot, and multiplies it into every row."""
-        coding = self.coding
-        for step in steps:
+        coding, target = self.coding, self.coding.target
+        for step in range(self.block // coding.slots):
             # Spread over the steps, since a burst of prefetches overflows the cache's queue of misses.
             start, end = (coding.strand_bytes(coding.slots * index) for index in (step, step + 1))
             for line, n in itertools.product(range(bits.round_up(start, CACHE_LINE), end, CACHE_LINE), words):
@@ -215,22 +158,13 @@ class Variant:
                     (words[n] + (self._lookahead + line)).prefetch()
             weights = {n: coding.decode(words[n], step) for n in words}
             for row, plane in itertools.product(range(len(x)), range(self.planes)):
-                inputs = coding.target.broadcast(x[row] + plane * self.block, step)
+                terms, inputs = weights, target.broadcast(x[row] + plane * self.block, step)
+                if target.ratios:
+                    terms = {n: target.add_pairs(weights[n], inputs) for n in words}
+                    inputs = target.broadcast(x[row] + self.block, step)
                 for n in words:
-                    sums[row, n, plane] = coding.target.dot(sums[row, n, plane], weights[n], inputs)
+                    sums[row, n, plane] = target.dot(sums[row, n, plane], terms[n], inputs)
         return sums
-
-    def _add_through_short_sums(
-        self, totals: dict[Cell, Variable], x: list[Address], words: Columns, steps: range
-    ) -> None:
-        """Takes as many steps as cannot overflow 16 bits, and then weighs both planes into the 32-bit totals."""
-        safe_steps = ((1 << 15) - 1) // (2 * 128 * self.coding.largest_decoded)
-        for first in steps[::safe_steps]:
-            empty = {cell: total.value.view(I16).like(0) for cell, total in totals.items()}
-            shorts = self._add_products(empty, x, words, steps[first : first + safe_steps])
-            for (row, n, plane), short in shorts.items():
-                total = totals[row, n, 0]
-                total.value = TARGETS["avx2"].dot(total.value, short, short.like(256**plane))
 
     @contextmanager
     def walk(
@@ -243,7 +177,7 @@ class Variant:
         coding, lanes, order = self.coding, self.coding.target.lanes, self.coding.input_order(self.block)
         with (
             code.loop(count) as index,
-            code.loop(self._blocks(spans, index)) as block,
+            code.loop(self.blocks(spans, index)) as block,
             code.loop(PANEL // lanes) as part,
         ):
             group, first = span_field(spans, index, "group").to(I64), part * lanes
@@ -254,9 +188,9 @@ class Variant:
             scale = self._table(scales, self.scales, group * PANEL + first)
             zero = self._table(zeros, self.zeros, group * PANEL + first) if self.zeros else coding.scalar.default_zero
             decoded = (values for step in range(self.block // coding.slots) for values in coding.values(words, step))
-            half = group & 1 if self._pairs_groups else group.like(0)
+            half = group & 1 if self.pairs_groups else group.like(0)
             weights = (
-                (column, (values - zero) * scale, half.equals(column // 16 if self._pairs_groups else 0))
+                (column, (values - zero) * scale, half.equals(column // 16 if self.pairs_groups else 0))
                 for column, values in zip(order, decoded, strict=True)
             )
             yield span_field(spans, index, "column").to(I64) + block * self.block, first, weights

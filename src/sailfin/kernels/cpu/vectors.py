@@ -10,6 +10,7 @@ I8, I16, I32, I64 = (ir.IntType(width) for width in (8, 16, 32, 64))
 F16, F32, VOID = ir.HalfType(), ir.FloatType(), ir.VoidType()
 POINTER = ir.PointerType()
 WIDTHS = {I8: 8, I16: 16, I32: 32, I64: 64, F16: 16, F32: 32}
+CACHE_LINE = 64
 ROUNDING = 1.5 * 2**23  # adding this leaves the nearest integer in a float's low bits
 
 Operand = Union["Value", int, float]
@@ -44,6 +45,9 @@ class Value:
         compare = self.code.builder.fcmp_ordered if self.is_float else self.code.builder.icmp_signed
         return Value(self.code, compare("<", self.raw, self.like(other).raw))
 
+    def __abs__(self) -> "Value":
+        return self.code.call(f"fabs.v{self.lanes}f32", self.type, self)
+
     def equals(self, other: Operand) -> "Value":
         return Value(self.code, self.code.builder.icmp_signed("==", self.raw, self.like(other).raw))
 
@@ -64,6 +68,10 @@ class Value:
             self.code, self.code.builder.shuffle_vector(self.raw, self.raw, self.code.constant(I32, lanes).raw)
         )
 
+    def join(self, other: "Value") -> "Value":
+        lanes = self.code.constant(I32, range(2 * self.lanes))
+        return Value(self.code, self.code.builder.shuffle_vector(self.raw, other.raw, lanes.raw))
+
     def view(self, element: ir.Type) -> "Value":
         """The same bits, as lanes of another type."""
         lanes = self.lanes * WIDTHS[self.element] // WIDTHS[element]
@@ -80,6 +88,10 @@ class Value:
             name = ("sext" if signed else "zext") if widens else "trunc"
         return Value(self.code, getattr(self.code.builder, name)(self.raw, vector(element, self.lanes)))
 
+    def rounded(self) -> "Value":
+        """The nearest integers to floats under 2^22."""
+        return (self + ROUNDING).view(I32) - self.like(ROUNDING).view(I32)
+
     def max(self, other: Operand) -> "Value":
         """Like `min`, it keeps a NaN of its own."""
         return self.like(other).where(self < other, self)
@@ -89,6 +101,13 @@ class Value:
 
     def reduce(self, operation: str) -> "Value":
         return self.code.call(f"vector.reduce.{operation}.v{self.lanes}i32", I32, self)
+
+    def total(self) -> "Value":
+        """The sum of the lanes, in one order on every target."""
+        if self.lanes == 2:
+            return Value(self.code, self.code.builder.extract_element((self + self.pick([1, 0])).raw, I32(0)))
+        half = self.lanes // 2
+        return (self.pick(range(half)) + self.pick(range(half, self.lanes))).total()
 
     def times_plus(self, factor: Operand, term: Operand) -> "Value":
         return self.code.call(f"fmuladd.v{self.lanes}f32", self.type, self, self.like(factor), self.like(term))
@@ -156,6 +175,12 @@ class Code:
         if name not in module.globals:
             ir.Function(module, ir.FunctionType(result, [raw.type for raw in raws]), name)
         return Value(self, self.builder.call(module.globals[name], raws))
+
+    def table(self, name: str, contents: bytes) -> Address:
+        variable = ir.GlobalVariable(self.builder.module, ir.ArrayType(I8, len(contents)), name)
+        variable.initializer, variable.global_constant = variable.value_type(bytearray(contents)), True
+        variable.linkage = "private"
+        return Value(self, self.builder.ptrtoint(variable, I64)).address()
 
     def stack(self, size: int) -> Address:
         with self.builder.goto_entry_block():
