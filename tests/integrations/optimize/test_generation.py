@@ -35,7 +35,7 @@ def mock_graphs(device, monkeypatch):
     """On the CPU, a graph is its step run again."""
     if device == "cpu":
         monkeypatch.setattr(graphs, "DEVICE_TYPES", ("cpu",))
-        monkeypatch.setattr(torch.cuda, "Stream", lambda device: None)
+        monkeypatch.setattr(graphs.Lane, "__init__", lambda self, device: setattr(self, "_device", device))
         monkeypatch.setattr(graphs.Lane, "capture", lambda self, step: step)
 
 

@@ -78,9 +78,9 @@ class Conversation:
             settings.top_k = settings.top_p = settings.min_p = None
 
     def warm_up(self) -> None:
-        """Build the kernels for a prompt and for a single token, so that timings are those of the model."""
+        """Build the kernels for a prompt and for a single token, and a first graph, so that timings are those of the model."""
         with blaming("generating with this model and its generation_config.json"):
-            self._generate([0] * 8, 2, min_new_tokens=2)
+            self._generate([0] * 8, 3, min_new_tokens=3)
 
     def encode(self, text: str) -> list[int]:
         if any("\ud800" <= character <= "\udfff" for character in text):
