@@ -17,6 +17,7 @@ def counts(monkeypatch, caplog):
 
     count(context.Context, "advance", "steps")
     count(context.Context, "__init__", "contexts")
+    count(context.Context, "feed_guess", "guesses")
     count(graphs.Lane, "capture", "graphs")
     yield counts
     records = caplog.get_records("call")

@@ -7,7 +7,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import sailfin
-from sailfin.integrations.transformers.optimize import additions
+from sailfin.integrations.transformers.optimize import multiplying_layers, small_kernels
 from sailfin.integrations.transformers.optimize.blocks import Plan
 from sailfin.integrations.transformers.optimize.fusion import gate_of
 from sailfin.integrations.transformers.optimize.joined import Joined, Part
@@ -209,8 +209,8 @@ def test_torch_compile_takes_a_fused_model_whole():
 
 
 @pytest.mark.parametrize("model_type", ["llama", "gemma3_text", "olmo2"])
-def test_the_kernels_that_it_adds_are_known_without_weights(model_type):
-    model = sailfin.optimize(tiny(model_type, dtype=torch.float16))
-    gates, specs = additions(model.config, torch.float16)
-    assert gates == {model.model.layers[0].mlp.up_proj.joined.mode.gate}
-    assert specs == (set() if model_type == "olmo2" else Plan.of(model).specs)
+def test_the_kernels_that_it_needs_can_be_listed(model_type):
+    model = sailfin.optimize(tiny(model_type))
+    assert [layer.out_features for layer in multiplying_layers(model.modules())] == [128, 64, 128, 64] * 2
+    specs = small_kernels(model, torch.float16)
+    assert specs == (set() if model_type == "olmo2" else Plan.of(model.half()).specs)

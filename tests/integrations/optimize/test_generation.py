@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from transformers import DynamicCache, pipeline
+from transformers import AttentionInterface, DynamicCache, GenerationConfig, pipeline
 
 import sailfin
 from sailfin.integrations.transformers.conversation import read_tokenizer
@@ -30,13 +30,25 @@ def little_room(monkeypatch):
     monkeypatch.setattr(context, "LEAST_ROOM", 5)
 
 
+class MockGraph:
+    def __init__(self, step):
+        self.step, self.results = step, []
+
+    def start(self):
+        assert not self.results
+        self.results.append(self.step())
+
+    def finish(self):
+        return self.results.pop()
+
+
 @pytest.fixture
 def mock_graphs(device, monkeypatch):
     """On the CPU, a graph is its step run again."""
     if device == "cpu":
         monkeypatch.setattr(graphs, "DEVICE_TYPES", ("cpu",))
         monkeypatch.setattr(graphs.Lane, "__init__", lambda self, device: setattr(self, "_device", device))
-        monkeypatch.setattr(graphs.Lane, "capture", lambda self, step: step)
+        monkeypatch.setattr(graphs.Lane, "capture", lambda self, step: MockGraph(step))
 
 
 def test_every_known_family_is_tested():
@@ -92,13 +104,45 @@ def test_samples(name, device, counts):
     ],
     ids=lambda options: next(iter(options)),
 )
-def test_ways_to_generate(device, options):
+def test_ways_to_generate(device, mock_graphs, options):
     model, optimized = pair("qwen2", device)
     with torch.inference_mode():
         expected, found = generate(model, **options), generate(optimized, **options)
     assert torch.equal(found.sequences, expected.sequences)
     assert found.keys() == expected.keys()
     assert_generates_alike(model, optimized)  # Inference mode has left nothing behind.
+
+
+def test_steps_start_before_their_token_is_streamed(device, mock_graphs, counts):
+    assert_generates_alike(*pair("llama", device))
+    assert (counts["steps"], counts["guesses"]) == (7, 5)
+
+
+def test_an_early_step_past_the_end_leaves_no_trace(device, mock_graphs, counts):
+    stop = [lambda ids, scores, **_: torch.tensor([ids.shape[1] > 13] * 3, device=device)]
+    expected, found = assert_generates_alike(*pair("mistral", device), stopping_criteria=stop)
+    assert (counts["steps"], counts["guesses"]) == (4, 3)
+    assert found[CACHE].get_seq_length() == expected[CACHE].get_seq_length()
+    assert_close(found[CACHE].layers[1].keys[0], expected[CACHE].layers[1].keys[0])
+
+
+@pytest.mark.parametrize("changed", ["input_ids", "position_ids", "attention_mask", CACHE])
+def test_an_early_step_on_other_inputs_is_taken_again(device, mock_graphs, changed, counts, monkeypatch):
+    model, optimized = pair("llama", device)
+    prepare = type(model).prepare_inputs_for_generation
+
+    @functools.wraps(prepare)
+    def prepare_otherwise(self, ids, **options):
+        inputs = prepare(self, ids, **options)
+        if ids.shape[1] == 13 and changed == CACHE:
+            inputs[CACHE].layers[0].values = -inputs[CACHE].layers[0].values
+        elif ids.shape[1] == 13:
+            inputs[changed] = inputs[changed] * (torch.arange(inputs[changed].shape[1], device=device) > 10)
+        return inputs
+
+    monkeypatch.setattr(type(model), "prepare_inputs_for_generation", prepare_otherwise)
+    assert_generates_alike(model, optimized)
+    assert (counts["steps"], counts["guesses"]) == (7, 2)
 
 
 def test_beams_keep_one_context(device, counts):
@@ -261,12 +305,50 @@ def test_a_model_that_differs_on_a_static_cache_keeps_its_own(device, mock_graph
     assert "the logits differ" in caplog.text
 
 
+DYNAMIC = {"rope_type": "dynamic", "factor": 8.0, "rope_theta": 100.0}
+LONG = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [5.0] * 8, "rope_theta": 100.0}
+
+
+@pytest.mark.parametrize("rope", [DYNAMIC, LONG | {"original_max_position_embeddings": 12}], ids=["dynamic", "long"])
+def test_frequencies_that_follow_the_length(device, mock_graphs, rope, counts):
+    assert_generates_alike(*pair("llama", device, rope_parameters=rope, max_position_embeddings=12))
+    assert (counts["steps"], counts["graphs"]) == (7, 1)
+
+
+def test_an_attention_function_of_the_users_is_used(device, monkeypatch):
+    def negated(*arguments, **options):
+        return -AttentionInterface()["sdpa"](*arguments, **options)[0], None
+
+    monkeypatch.setitem(AttentionInterface._global_mapping, "negated", negated)
+    model, optimized = pair("llama", device)
+    model.config._attn_implementation = optimized.config._attn_implementation = "negated"
+    assert_generates_alike(model, optimized, {"input_ids": prompts(device)["input_ids"][:1]})
+
+
+@pytest.mark.parametrize(("cache", "steps"), [("hybrid", 7), ("dynamic", 7), ("static", 0)])
+def test_the_cache_that_a_checkpoint_asks_for(cache, steps, counts):
+    optimized = pair("gemma3_text")[1]
+    optimized.generation_config.cache_implementation = cache
+    optimized.generate(prompts("cpu")["input_ids"], GenerationConfig(max_new_tokens=8))
+    assert counts["steps"] == steps
+
+
+def test_guidance_keeps_one_graph(device, mock_graphs, counts):
+    generate(pair("llama", device)[1], guidance_scale=1.5)
+    assert (counts["contexts"], counts["graphs"]) == (1, 1)
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize("model_type", ["llama", "olmo2"])
-def test_a_step_that_waits_for_the_gpu_is_not_captured(model_type, counts):
-    rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
-    assert_generates_alike(*pair(model_type, "cuda", rope_parameters=rope), do_sample=True)
+def test_a_step_that_waits_for_the_gpu_is_not_captured(counts):
+    assert_generates_alike(*pair("olmo2", "cuda", rope_parameters=DYNAMIC), do_sample=True)
     assert counts["graphs"] == 0
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("on_cpu", ["model.layers.1", "model.embed_tokens", "lm_head"])
+def test_a_model_on_several_devices(on_cpu):
+    model = sailfin.load(folders.sample(folders.GPTQ), dtype=torch.float32, device_map={"": "cuda", on_cpu: "cpu"})
+    assert_generates_alike(model, sailfin.optimize(copy.deepcopy(model)), eos_token_id=None, pad_token_id=0)
 
 
 @pytest.mark.gpu

@@ -78,7 +78,7 @@ class Conversation:
             settings.top_k = settings.top_p = settings.min_p = None
 
     def warm_up(self) -> None:
-        """Build the kernels for a prompt and for a single token, and a first graph, so that timings are those of the model."""
+        """Builds the kernels for a prompt and a single token, and a first graph, so that timings are the model's."""
         with blaming("generating with this model and its generation_config.json"):
             self._generate([0] * 8, 3, min_new_tokens=3)
 

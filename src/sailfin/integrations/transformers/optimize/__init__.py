@@ -1,18 +1,19 @@
 """`sailfin.optimize`: fused layers, and a `generate` whose steps are a few kernels in a CUDA graph."""
 
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import nn
 from transformers import PreTrainedModel
 
 from ....errors import InputError
-from ....gates import Gate
 from ....kernels.glue import Spec
-from ..architecture import model_class
 from .blocks import Plan, family_of, join_dense_layers
-from .fusion import GATE_UP, fuse, gate_of
+from .fusion import fuse
 from .generation import Generate
+from .joined import multiplying_layers
+
+__all__ = ["multiplying_layers", "optimize", "small_kernels"]
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -33,10 +34,8 @@ def optimize(model: Model) -> Model:
     return model
 
 
-def additions(config: Any, dtype: torch.dtype) -> tuple[set[Gate], set[Spec]]:
-    """The gates and the small kernels that `optimize` would give such a model on a GPU. This needs no weights."""
-    with torch.device("meta"):
-        model = model_class(config)._from_config(config, dtype=dtype).eval()
-    gates = {gate_of(module) for module in model.modules() if module._modules.keys() >= set(GATE_UP)}
-    plan = (family := family_of(model)) and Plan(model, family, torch.device("cuda"))
-    return {gate for gate in gates if gate}, plan.specs if plan and plan.supported else set()
+def small_kernels(model: nn.Module, dtype: torch.dtype) -> set[Spec]:
+    """What an optimized model, now on any device, would run between its layers on a GPU."""
+    family = family_of(model)
+    plan = family and Plan(model, family, torch.device("cuda"), dtype)
+    return plan.specs if plan and plan.supported else set()

@@ -13,11 +13,13 @@ from ....kernels.glue import AddNorm, Attend, Glue, Heads, HeadWeights, Norm, Ro
 from ....kernels.packed import BACK_ENDS
 from ....weight import FLOAT_DTYPES
 from . import dense
+from .angles import Angles
 from .fusion import GATE_UP, QKV, Gated
 from .joined import sharing_products, whole_of
 from .modules import shadow
 
 NO_WINDOW = 1 << 30
+_EXACT_ATTENTION = ("eager", "sdpa", "flex_attention", "flash_attention_", "kernels-community/flash-attn")
 Layer = Callable[[torch.Tensor], torch.Tensor]
 Stream = tuple[torch.Tensor, torch.Tensor | None]  # a block's output, and the residual that is yet to be added to it
 
@@ -55,9 +57,10 @@ def family_of(model: Any) -> Family | None:
     attentions = [getattr(layer, "self_attn", None) for layer in layers]
     parents = [parent for parent in (model.model, *layers, *attentions) if parent is not None]
     norms = [child for parent in parents for name, child in parent._modules.items() if name.endswith("norm")]
-    if not all(_is_from(home, module) for module in (model.model, *layers, *attentions, *norms)):
+    if not all(_is_from(home, part) for part in (model.model, model.model.rotary_emb, *layers, *attentions, *norms)):
         return None
-    return family if getattr(model.config, "is_causal", True) else None
+    exact = str(model.config._attn_implementation).startswith(_EXACT_ATTENTION)
+    return family if exact and getattr(model.config, "is_causal", True) else None
 
 
 def _is_from(home: str, module: Any) -> bool:
@@ -67,21 +70,22 @@ def _is_from(home: str, module: Any) -> bool:
 class Plan:
     """The blocks of a model as it is now, and the kernels that they need."""
 
-    def __init__(self, model: Any, family: Family, device: torch.device) -> None:
-        self.model, self.family, self.dtype, self.device = model, family, model.dtype, device
+    def __init__(self, model: Any, family: Family, device: torch.device, dtype: torch.dtype) -> None:
+        self.model, self.family, self.dtype, self.device = model, family, dtype, device
         self.glue: Glue = glue_for(self.device)
         self.specs: set[Spec] = set()
         self._weights: list[torch.Tensor] = []
         layers = list(model.model.layers)[: model.config.num_hidden_layers]
         self.blocks = [Block(self, layer, index) for index, layer in enumerate(layers)]
         self._last_norm = self.norm(model.model.norm)
+        self.angles = Angles(model.model.rotary_emb, dtype) if Angles.suits(model.model.rotary_emb) else None
 
     @classmethod
     def of(cls, model: Any) -> "Plan | None":
         family = family_of(model)
         if family is None or model.device.type not in BACK_ENDS or model.dtype not in FLOAT_DTYPES:
             return None
-        plan = cls(model, family, model.device)
+        plan = cls(model, family, model.device, model.dtype)
         return plan if plan.supported and all(map(plan._is_readable, plan._weights)) else None
 
     @property
@@ -95,6 +99,7 @@ class Plan:
             block.bind_norms()
         last_norm = self._last_norm()
         decoder = shadow(self.model.model, layers=self.blocks, norm=lambda stream: last_norm(*stream)[1])
+        vars(decoder)["rotary_emb"] = self.angles or decoder.rotary_emb
         return functools.partial(type(self.model).forward, shadow(self.model, model=decoder))
 
     def norm_spec(self, module: Any) -> Norm:
@@ -155,7 +160,8 @@ class Block:
         if sailfin_attend is None:
             x = self.attention(hidden_states=x, **options)[0]
         else:
-            x = self.output(sailfin_attend[self.index](self._plain(self.qkv(x)), *options["position_embeddings"]))
+            operands = map(self._plain, (self.qkv(x), *options["position_embeddings"]))
+            x = self.output(sailfin_attend[self.index](*operands))
         x = self._plain(x)
         residual, x = self.before_mlp(self.after[0](x, None)[1] if self.after else x, residual)
         x = self._plain(self.mlp(x))

@@ -46,11 +46,7 @@ class Context:
 
     def follows(self, cache: Any) -> bool:
         """Whether the next step can run here. Takes in a cache that was only reordered, as for beams."""
-        if (
-            cache is not self.cache
-            or cache.layers != self.layers
-            or not cache.get_seq_length() == self.length < self.end
-        ):
+        if not self._is_next_for(cache):
             return False
         for layer, (keys, values) in zip(self.layers, self._views, strict=True):
             if layer.keys is not keys or layer.values is not values:
@@ -65,6 +61,25 @@ class Context:
         if mask is not None:
             self.mask.narrow(1, 0, self.length + 1).copy_(mask)
 
+    def feed_guess(self, ids: torch.Tensor) -> None:
+        """Tokens that directly follow the last ones."""
+        self.ids.copy_(ids)
+        self.positions.add_(1)
+
+    def guessed(self, cache: Any, ids: torch.Tensor, positions: torch.Tensor, mask: torch.Tensor | None) -> bool:
+        """Whether the guess was this very step."""
+        if not self._is_next_for(cache) or ids.shape != self.ids.shape:
+            return False
+        pairs = zip(self.layers, self._views, strict=True)
+        if any(layer.keys is not keys or layer.values is not values for layer, (keys, values) in pairs):
+            return False
+        same = (ids == self.ids) & (positions == self.positions)
+        return bool((same if mask is None else same & (mask.bool() == self.mask[:, : self.length + 1])).all())
+
+    def take_back(self) -> None:
+        """Forgets the token that a step has stored."""
+        self.device_length.fill_(self.length)
+
     def advance(self) -> None:
         """Lets the cache see the token that a step has stored."""
         self.length += 1
@@ -74,6 +89,9 @@ class Context:
         """For one pass of a model's own attention code."""
         pairs = zip(self.layers, self.histories, strict=True)
         return Cache(layers=[_StaticLayer(history, layer.is_sliding) for layer, history in pairs])
+
+    def _is_next_for(self, cache: Any) -> bool:
+        return cache is self.cache and cache.layers == self.layers and cache.get_seq_length() == self.length < self.end
 
     def _show(self, layer: Any, history: History) -> tuple[torch.Tensor, torch.Tensor]:
         first, end = 0, self.length - history.start

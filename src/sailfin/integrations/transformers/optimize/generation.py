@@ -2,18 +2,21 @@
 
 import contextlib
 import copy
+import functools
 import logging
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from transformers import StoppingCriteria
+from transformers.generation import GenerationMode
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from ....errors import last_line
-from ....nn.packed import PackedWeight
 from . import graphs
 from .blocks import NO_WINDOW, Plan
 from .context import Context, is_ordinary
+from .joined import multiplying_layers
 from .modules import Override, all_untouched, shadow
 
 logger = logging.getLogger(__name__)
@@ -22,7 +25,8 @@ logger = logging.getLogger(__name__)
 CACHE = "cache" if "cache" in CausalLMOutputWithPast.__dataclass_fields__ else "past_key_values"
 TOLERANCE = 0.05  # between the logits from a static and a dynamic cache, relative to their size
 _RECORDS = ("output_attentions", "output_hidden_states", "output_router_logits")
-_STEP_INPUTS = {"input_ids", "position_ids", "attention_mask", CACHE, "use_cache", "logits_to_keep", "return_dict"}
+_FED = ("input_ids", "position_ids", "attention_mask")
+_STEP_INPUTS = {*_FED, CACHE, "use_cache", "logits_to_keep", "return_dict"}
 
 
 class Generate(Override):
@@ -37,23 +41,54 @@ class Generate(Override):
     def __call__(self, *arguments: Any, **options: Any) -> Any:
         model = self.module
         with graphs.generating():
-            if not _is_plain_call(model, options):
+            if not _is_plain_call(model, arguments, options):
                 return self.__wrapped__(*arguments, **options)
             with contextlib.closing(Forward(model, self.verdicts)) as forward:
-                return type(model).generate(shadow(model, forward=forward), *arguments, **options)
+                criteria = functools.partial(_criteria_with_head_start, forward)
+                twin = shadow(model, forward=forward, _get_stopping_criteria=criteria)
+                return type(model).generate(twin, *arguments, **options)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"verdicts": {}}
 
 
-def _is_plain_call(model: Any, options: dict[str, Any]) -> bool:
-    settings = options.get("generation_config") or model.generation_config
-    special = options.get("cache_implementation", settings.cache_implementation) not in (None, "dynamic")
+def _is_plain_call(model: Any, arguments: tuple, options: dict[str, Any]) -> bool:
+    settings = options.get("generation_config"), *arguments[1:2], model.generation_config
+    caches = options.get("cache_implementation"), *(getattr(each, "cache_implementation", None) for each in settings)
+    # Gemma's checkpoints ask for "hybrid", which transformers takes as the default.
+    special = next(filter(None, caches), "dynamic") not in ("dynamic", "hybrid")
     special |= options.get("custom_generate") is not None or getattr(options.get(CACHE), "is_compileable", False)
     special |= model.training or model.config.is_encoder_decoder or model.device.type not in ("cpu", "cuda")
     special |= "forward" in vars(model) or getattr(model, "_compiled_call_impl", None) is not None
     special |= any(getattr(model.config, name, False) for name in _RECORDS)
     return not (special or torch.is_autocast_enabled(model.device.type) or torch.compiler.is_compiling())
+
+
+class HeadStart(StoppingCriteria):
+    """Stops nothing. Criteria see each token before `generate` waits for it, which is the time to start the next step.
+
+    The GPU then works while the host streams the token and prepares that step.
+    """
+
+    def __init__(self, forward: "Forward", max_length: int | None) -> None:
+        self._forward, self._max_length = forward, max_length
+
+    def __call__(self, input_ids: torch.Tensor, scores: Any, **options: Any) -> Any:
+        if input_ids.shape[1] != self._max_length:
+            self._forward.start_early(input_ids[:, -1:])
+        return input_ids.new_zeros(len(input_ids), dtype=torch.bool)
+
+
+def _criteria_with_head_start(
+    forward: "Forward", generation_config: Any, stopping_criteria: Any, **options: Any
+) -> Any:
+    model = forward.module
+    criteria = model._get_stopping_criteria(generation_config, stopping_criteria, **options)
+    appends = generation_config.get_generation_mode() in (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE)
+    if appends and model.device.type in graphs.DEVICE_TYPES:
+        # The caller's own criteria may change what the step reads.
+        criteria.insert(len(criteria) if stopping_criteria else 0, HeadStart(forward, criteria.max_length))
+    return criteria
 
 
 class Forward(Override):
@@ -68,22 +103,54 @@ class Forward(Override):
         self._on_blocks = self._build_blocks()
         self._context: Context | None = None
         self._lane: graphs.Lane | None = None
-        self._replay: Callable[[], torch.Tensor] | None = None
-        self._warm = False
+        self._graph: graphs.Graph | None = None
+        self._started: graphs.Graph | None = None
+        self._guesses = True
+        self._interrupted = False  # Where single tokens alternate with drafts, a graph would not pay for itself.
 
     def close(self) -> None:
-        self._context = self._replay = None
+        if self._started is not None:
+            self._started.finish()
+        self._context = self._graph = self._started = None
         if self._lane is not None:
             self._lane.give_back()
 
     def __call__(self, *arguments: Any, **inputs: Any) -> Any:
         records = torch.is_grad_enabled() or any(inputs.get(name) for name in _RECORDS)
-        if arguments or records or not self._may_skip_modules():
-            return self.__wrapped__(*arguments, **inputs)
-        if self._is_step(inputs) and self._enter(inputs[CACHE]) and (logits := self._step(inputs)) is not None:
+        is_plain = not (arguments or records) and self._may_skip_modules()
+        is_step = is_plain and self._is_step(inputs)
+        logits = self._finish_early_step(inputs if is_step else None)
+        if logits is None and is_step and self._enter(inputs[CACHE]):
+            logits = self._step(inputs)
+        if logits is not None:
             return CausalLMOutputWithPast(logits=logits, **{CACHE: inputs[CACHE]})
-        self._context = self._replay = None
-        return (self._on_blocks or self.__wrapped__)(**inputs)
+        if self._context is not None and inputs.get(CACHE) is self._context.cache:
+            self._context = self._graph = None
+            self._interrupted = True
+        return (self._on_blocks if is_plain and self._on_blocks else self.__wrapped__)(*arguments, **inputs)
+
+    def start_early(self, ids: torch.Tensor) -> None:
+        """Runs the step that these tokens should lead to. The cache sees nothing of it until it is asked for."""
+        context: Any = self._context
+        ready = self._guesses and self._started is None
+        if ready and self._graph is not None and context.length < context.end and len(ids) == context.batch:
+            context.feed_guess(ids)
+            self._refresh_angles()
+            self._started = self._graph
+            self._started.start()
+
+    def _finish_early_step(self, inputs: dict[str, Any] | None) -> torch.Tensor | None:
+        """Its logits, if there is one and it had these inputs."""
+        if self._started is None:
+            return None
+        context: Any = self._context
+        self._guesses = inputs is not None and context.guessed(inputs[CACHE], *map(inputs.get, _FED))
+        logits, self._started = self._started.finish(), None
+        if not self._guesses:
+            context.take_back()
+            return None
+        context.advance()
+        return logits
 
     def _build_blocks(self) -> Callable[..., Any] | None:
         if self._verdicts.get(self._kind, True) and self._may_skip_modules() and (plan := Plan.of(self.module)):
@@ -113,7 +180,7 @@ class Forward(Override):
 
     def _is_step(self, inputs: dict[str, Any]) -> bool:
         """Whether this is one more token for each sequence in a cache, and nothing else."""
-        ids, positions, mask, cache = (inputs.get(n) for n in ("input_ids", "position_ids", "attention_mask", CACHE))
+        ids, positions, mask, cache = (inputs.get(n) for n in (*_FED, CACHE))
         if ids is None or positions is None or cache is None or ids.shape[1:] != (1,) or not inputs.get("use_cache"):
             return False
         if mask is not None and getattr(mask, "shape", None) != (len(ids), cache.get_seq_length() + 1):
@@ -126,7 +193,7 @@ class Forward(Override):
         """Whether a step can run on this cache, which then has a context."""
         if self._context is not None and self._context.follows(cache):
             return True
-        self._context = self._replay = None
+        self._context = self._graph = None
         if not is_ordinary(cache) or {layer.keys.device for layer in cache.layers} != {self._device}:
             return False
         self._key = *self._kind, self._plan is None, len(cache.layers[0].keys)
@@ -167,17 +234,24 @@ class Forward(Override):
         context: Any = self._context
         if len(inputs["input_ids"]) != context.batch:
             return None
-        context.feed(inputs["input_ids"], inputs["position_ids"], inputs.get("attention_mask"))
+        context.feed(*map(inputs.get, _FED))
+        self._refresh_angles()
         if self._device.type in graphs.DEVICE_TYPES and self._key not in self._verdicts:
             logits = self._try_out(inputs)
         else:
-            if self._warm and self._replay is None and self._verdicts.get(self._key):
+            if self._graph is None and not self._interrupted and self._verdicts.get(self._key):
                 self._capture()
-            logits = (self._replay or self._run)()
+            if self._graph is not None:
+                self._graph.start()
+            logits = self._run() if self._graph is None else self._graph.finish()
         if logits is not None:
-            self._warm = True
+            self._interrupted = False
             context.advance()
         return logits
+
+    def _refresh_angles(self) -> None:
+        if self._plan is not None and self._plan.angles is not None and self._context is not None:
+            self._plan.angles.refresh(self._context.positions)
 
     def _run(self) -> torch.Tensor:
         context: Any = self._context
@@ -211,10 +285,10 @@ class Forward(Override):
 
     def _capture(self) -> None:
         # Layers refuse some new weights once they were captured, but these graphs end with the call.
-        layers = [vars(vars(m).get("joined", m)) for m in self._modules if isinstance(m, PackedWeight)]
-        unmarked = [state for state in layers if not state["_captured"]]
+        layers = multiplying_layers(self._modules)
+        unmarked = [vars(layer) for layer in layers if not layer._captured]
         self._lane = self._lane or graphs.Lane.take(self._device)
         with self._trying(self._key, "its step could not be captured"):
-            self._replay = self._lane.capture(self._run)
+            self._graph = self._lane.capture(self._run)
         for state in unmarked:
             state["_captured"] = False

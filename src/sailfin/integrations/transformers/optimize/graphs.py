@@ -29,8 +29,25 @@ def generating() -> Iterator[None]:
             _generating.remove(threading.get_ident())
 
 
+class Graph:
+    """A step that runs on a stream of its own, so that the caller can wait for its own work meanwhile."""
+
+    def __init__(self, graph: torch.cuda.CUDAGraph, stream: torch.cuda.Stream, result: torch.Tensor) -> None:
+        self._graph, self._stream, self._result = graph, stream, result
+
+    def start(self) -> None:
+        self._stream.wait_stream(torch.cuda.current_stream(self._stream.device))
+        with torch.cuda.stream(self._stream):
+            self._graph.replay()
+
+    def finish(self) -> torch.Tensor:
+        """Must follow each start, before the step's memory is written or freed. The host does not wait."""
+        torch.cuda.current_stream(self._stream.device).wait_stream(self._stream)
+        return self._result.clone()
+
+
 class Lane:
-    """A stream to capture on, and the latest graph, whose memory the next one reuses. It has one user at a time.
+    """A stream for graphs, and the latest graph, whose memory the next one reuses. It has one user at a time.
 
     torch keeps a dead graph's memory until its cache is emptied, so a new pool for each graph would pile up.
     """
@@ -48,8 +65,8 @@ class Lane:
         with _lock:
             _free_lanes[self._device].append(self)
 
-    def capture(self, step: Callable[[], torch.Tensor]) -> Callable[[], torch.Tensor] | None:
-        """A function that repeats the step, or None if another thread is generating."""
+    def capture(self, step: Callable[[], torch.Tensor]) -> Graph | None:
+        """None if another thread is generating."""
         with _lock:
             if len(set(_generating)) > 1:
                 return None
@@ -63,12 +80,7 @@ class Lane:
                 finally:
                     graph.capture_end()
             self._graph = graph
-
-        def replay() -> torch.Tensor:
-            graph.replay()
-            return result.clone()
-
-        return replay
+        return Graph(graph, self._stream, result)
 
 
 class Watch(TorchDispatchMode):

@@ -2,7 +2,7 @@
 
 import itertools
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, Self
 
@@ -13,6 +13,7 @@ from ....errors import WeightError
 from ....gates import Gate
 from ....kernels.packed import Layout
 from ....nn.linear import Linear
+from ....nn.packed import PackedWeight
 from ....slicing import concat, cut_outputs
 from ....state import HEADER, codes_name, from_state, to_state
 from ....weight import FLOAT_DTYPES, QuantizedWeight
@@ -168,3 +169,9 @@ def whole_of(layers: Sequence[Any]) -> Joined | None:
         return None
     fits = all(type(part) is Part and part.joined is joined and part.index == i for i, part in enumerate(layers))
     return joined if fits else None
+
+
+def multiplying_layers(modules: Iterable[torch.nn.Module]) -> list[PackedWeight]:
+    """The matrices and stacks that these modules multiply by: joined layers stand for their parts."""
+    layers = (module.joined if type(module) is Part else module for module in modules)
+    return list(dict.fromkeys(layer for layer in layers if isinstance(layer, PackedWeight)))
