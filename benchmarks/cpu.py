@@ -16,7 +16,7 @@ import torch
 
 import sailfin
 from sailfin import bits
-from sailfin.kernels.cpu import amx, dense, targets
+from sailfin.kernels.cpu import dense, slices, targets, units
 from sailfin.weight import Run
 
 from . import cpu_peers, report
@@ -145,16 +145,17 @@ def compare_paths(shape: tuple[int, int], tokens: list[int], rounds: int) -> Non
     """Each way of multiplying many rows, forced on and off."""
 
     def run(path: Any, least_rows: float, layer: sailfin.Linear, x: torch.Tensor) -> torch.Tensor:
+        vars(layer.layout)["_least_sliced_rows"] = least_rows if path is slices else math.inf
         with (
-            mock.patch.object(path, "LEAST_ROWS", least_rows),
-            mock.patch.object(dense, "is_faster", lambda _: path is dense),
+            mock.patch.object(dense, "LEAST_ROWS", least_rows if path is dense else math.inf),
+            mock.patch.object(dense, "is_faster", lambda _: True),
         ):
             return layer(x)
 
     rows, paths = [], {"torch's float32 matmul": (dense, torch.float32)}
-    if amx.serves(targets.choose()):
-        paths["AMX"] = (amx, torch.bfloat16)
-    for (name, (path, dtype)), scheme in itertools.product(paths.items(), ("int4", "fp8")):
+    if units.choose(targets.choose()):
+        paths["bfloat16 slices"] = (slices, torch.bfloat16)
+    for (name, (path, dtype)), scheme in itertools.product(paths.items(), ("int4", "int5", "fp8")):
         layer, cells = sailfin.Linear(weight_of(scheme, *shape)), [name, scheme]
         for count in tokens:
             x = torch.randn(count, shape[1]).to(dtype)
@@ -163,13 +164,14 @@ def compare_paths(shape: tuple[int, int], tokens: list[int], rounds: int) -> Non
             }
             times = best_times(calls, rounds)
             cells.append(f"{times['on'] / times['off']:.2f}")
+        del vars(layer.layout)["_least_sliced_rows"]
         rows.append(cells)
     show("Time over the ordinary kernels'", ["path", "type", *(f"{count} tokens" for count in tokens)], rows)
 
 
 def time_a_call(rounds: int) -> None:
     layer, x, out = sailfin.Linear(weight_of("int4", 64, 64)), torch.randn(1, 1, 64), torch.empty(64)
-    program = layer._layout._row_program  # type: ignore[attr-defined]
+    program = layer.layout._program(1)  # type: ignore[attr-defined]
     addresses = (program.plan_address, layer.packed.data_ptr(), x.data_ptr(), out.data_ptr())
     calls = {
         "kernel alone": functools.partial(program.run, *addresses, 1, 0, 1),
@@ -179,10 +181,17 @@ def time_a_call(rounds: int) -> None:
     show("A 64x64 layer", ["", "us"], [[name, f"{t * 1e6:.2f}"] for name, t in best_times(calls, 3 * rounds).items()])
 
 
+def shape_of(text: str) -> tuple[int, int]:
+    outputs, inputs = map(int, text.split("x"))
+    return outputs, inputs
+
+
 def main(arguments: list[str] | None = None) -> None:
     parts = ["peers", "types", "paths", "call"]
     parser = argparse.ArgumentParser(description=__doc__, epilog=cpu_peers.HOW_TO_ADD)
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
+    parser.add_argument("--shapes", nargs="+", type=shape_of, metavar="NxK", help="to compare with the peers on")
+    parser.add_argument("--tokens", nargs="+", type=int, default=TOKENS, help="likewise")
     parser.add_argument("--threads", nargs="+", type=int, help="default: 1 and 2")
     parser.add_argument("--rounds", type=int, help="the best of this many counts; default: 5")
     parser.add_argument("--quick", action="store_true", help="one thread, two rounds and fewer cases")
@@ -194,7 +203,7 @@ def main(arguments: list[str] | None = None) -> None:
     for threads in options.threads or ([1] if quick else [1, 2]):
         torch.set_num_threads(threads)
         if "peers" in options.only:
-            compare_peers(SHAPES[0:3:2] if quick else SHAPES, TOKENS, rounds)
+            compare_peers(options.shapes or (SHAPES[0:3:2] if quick else SHAPES), options.tokens, rounds)
         if "types" in options.only:
             compare_types(["int3", "int4", "int8", "mxfp4", "fp8"] if quick else SCHEMES, SHAPES[: 2 - quick], rounds)
         if "paths" in options.only:

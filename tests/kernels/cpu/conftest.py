@@ -28,11 +28,12 @@ class Emulated(targets.Target):
         return Value(total.code, total.code.builder.call(module.globals["dot"], arguments))
 
 
-@pytest.fixture(params=[*targets.TARGETS, *["avx2_ratios"] * ("avx2" in targets.supported())])
+@pytest.fixture(params=[*targets.TARGETS, "avx512_triples", *["avx2_ratios"] * ("avx2" in targets.supported())])
 def isa(request, monkeypatch):
-    """Forces each instruction set, emulating those that this CPU lacks, and AVX2's two forms of x at any size."""
-    monkeypatch.setattr(layout, "LEAST_RATIO_OUTPUTS", 0 if request.param == "avx2_ratios" else math.inf)
-    target = targets.TARGETS[request.param.removesuffix("_ratios")]
+    """Forces each instruction set, emulating those that this CPU lacks, and each form of x at any size."""
+    name, _, form = request.param.partition("_")
+    monkeypatch.setattr(layout, "LEAST_SHORT_FORM_OUTPUTS", 0 if form else math.inf)
+    target = targets.TARGETS[name]
     if target.name not in targets.supported():
         kept = {name: getattr(target, name) for name in ("lanes", "slot_bits", "registers", "signed_bytes")}
         target = Emulated(f"emulated_{target.name}", **kept, converts_halves=targets.supported() != ["generic"])

@@ -1,8 +1,10 @@
+import math
+
 import pytest
 import torch
 
 from sailfin import Linear
-from sailfin.kernels.cpu import amx, dense
+from sailfin.kernels.cpu import dense, layout
 from tests.weights import DTYPES, assert_matches, random_run, random_weight, weight_of_runs
 
 
@@ -11,7 +13,7 @@ def forced(monkeypatch):
     monkeypatch.setattr(dense, "is_faster", lambda _: True)
     monkeypatch.setattr(dense, "SLAB_BYTES", 1)
     monkeypatch.setattr(dense, "LEAST_SLAB_OUTPUTS", 64)
-    monkeypatch.setattr(amx, "LEAST_ROWS", 1 << 30)
+    monkeypatch.setattr(layout.Layout, "_least_sliced_rows", property(lambda _: math.inf))
 
 
 @pytest.mark.parametrize(

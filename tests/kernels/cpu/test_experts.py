@@ -6,7 +6,7 @@ import torch
 import sailfin
 from sailfin import Experts, Linear, QuantizedWeight
 from sailfin.gates import FUNCTIONS, Gate
-from sailfin.kernels.cpu import amx, dense, threads
+from sailfin.kernels.cpu import dense, slices, threads
 from tests.weights import DTYPES, ERROR_LIMITS, make_run, random_weight, reference
 
 SILU = Gate("silu")
@@ -53,7 +53,7 @@ def test_a_gate_on_every_path(isa, rows, monkeypatch):
 
 def test_batch_invariance_leaves_out_the_paths_for_many_rows(monkeypatch):
     monkeypatch.setattr(dense, "is_faster", lambda _: True)
-    monkeypatch.setattr(amx, "Multiplier", None)
+    monkeypatch.setattr(slices, "Multiplier", None)
     layer = Linear(random_weight(40, 512, "int4", 32), batch_invariant=True)
     for dtype in DTYPES:
         x = torch.randn(dense.LEAST_ROWS + 3, 512).to(dtype)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from sailfin import Linear, QuantizedWeight
-from sailfin.kernels.cpu import amx, driver
+from sailfin.kernels.cpu import driver, targets
 from sailfin.scalars import SCALARS
 from tests.weights import (
     DTYPES,
@@ -146,6 +146,7 @@ def test_nan_and_infinity_propagate_within_their_rows(isa, kind, dtype):
     assert_matches(y[[2, 3, 5]], weight, x[[2, 3, 5]])
 
 
+@pytest.mark.parametrize("isa", list(targets.TARGETS), indirect=True)
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_every_16_bit_value_goes_in_and_rounds_on_the_way_out(isa, dtype):
     codes = torch.full((3, 64), 8)
@@ -153,7 +154,7 @@ def test_every_16_bit_value_goes_in_and_rounds_on_the_way_out(isa, dtype):
     weight = QuantizedWeight((make_run("int4", codes, 32),), torch.tensor([[1.0] * 2, [0.5] * 2, [2**-4] * 2]).half())
     x = torch.zeros(1 << 16, 64, dtype=dtype)
     x[:, 0] = torch.arange(1 << 16).short().view(dtype)
-    y = torch.cat(list(map(Linear(weight), x.split(amx.LEAST_ROWS - 1))))
+    y = Linear(weight, batch_invariant=True)(x)
     expected = (x[:, :1].float() * weight.dequantize()[:, 0]).to(dtype)
     torch.testing.assert_close(y, expected, rtol=0, atol=0, equal_nan=True)
 

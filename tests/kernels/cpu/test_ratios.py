@@ -6,23 +6,16 @@ import torch
 from sailfin import Linear, QuantizedWeight
 from sailfin.kernels.cpu import layout, targets
 from sailfin.scalars import SCALARS
+from tests.kernels.cpu.inputs import awkward_rows
 from tests.weights import DTYPES, assert_matches, make_run, random_weight, reference
 
 pytestmark = pytest.mark.skipif("avx2" not in targets.supported(), reason="needs AVX2")
-OUTPUTS = layout.LEAST_RATIO_OUTPUTS
+OUTPUTS = layout.LEAST_SHORT_FORM_OUTPUTS
 
 
 @pytest.fixture(autouse=True)
 def avx2(monkeypatch):
     monkeypatch.setenv(targets.ISA_VARIABLE, "avx2")
-
-
-def awkward_rows(inputs):
-    """The gaps between fractions of bytes are widest beside 0, 1/2 and 1."""
-    signs, seconds = torch.randn(inputs).sign(), torch.arange(inputs) // 2 % 2 == 1
-    rows = [signs * torch.where(seconds, ratio, 1) for ratio in (1 / 255, 1 / 1000, 0.502, 0.996, 0.9995)]
-    rows += [rows[3] * (torch.arange(inputs) % 32 < 4), 1 + torch.randn(inputs) / 200, torch.rand(inputs)]
-    return torch.stack([*rows, torch.randn(inputs).relu(), torch.randn(inputs) ** 3, (4 * torch.randn(inputs)).exp()])
 
 
 @pytest.mark.parametrize(("group", "zeros"), [(32, None), (128, "int")])

@@ -22,7 +22,7 @@ import torch
 from ... import bits
 from ...scalars import Scalar
 from .targets import Target
-from .vectors import F32, I8, I16, Address, Value
+from .vectors import F32, I8, I16, I32, Address, Value
 
 PANEL = 32
 INTEGER_DTYPES = {8: torch.uint8, 16: torch.int16, 32: torch.int32}
@@ -124,6 +124,10 @@ class Coding:
     @property
     def largest_decoded(self) -> int:
         return int(self.scalar.largest / self.unit) + self.offset
+
+    def row(self, words: Address, index: int) -> Value:
+        """A row of words as it is stored, for one vector of outputs."""
+        return (words + index * self.strand * 4).load(I32, self.target.lanes)
 
     def decode(self, words: Address, index: int) -> Value:
         """Code `index` of every slot, for one vector of outputs whose first row is at `words`."""

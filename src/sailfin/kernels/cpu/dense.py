@@ -11,7 +11,7 @@ from . import jit, targets, threads
 from .codes import PANEL
 from .driver import PLAN, SEGMENT, SEGMENT_BYTES, SUMS_BYTES, Program, panel_streams
 from .jit import at, call
-from .tiles import Variant
+from .spans import Variant
 from .vectors import F32, I32, I64, Code, Value
 
 LEAST_ROWS = 192  # where the faster products have paid for writing the weights out and reading them again

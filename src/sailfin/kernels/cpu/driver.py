@@ -12,18 +12,19 @@ import numpy as np
 from . import jit
 from .codes import PANEL
 from .jit import at, call, copy, free, malloc, stack
+from .spans import MEASURE, ROUND, SPAN, Variant
 from .threads import parallel_for, worthwhile
-from .tiles import SPAN, TILE_ROWS, Variant
+from .tiles import TILE_ROWS
 from .vectors import CACHE_LINE
 
 # A layout in numbers. Sections are offsets into the packed buffer, or -1; `*_stride` is bytes from panel to panel.
 # `panels` and `width`, that of a result, are those of one expert. A panel gives `panel_width` columns of it.
 PLAN = jit.record(
     "inputs columns panels width panel_width gather gather_bytes factors bias row_bytes segment_count segments "
-    "team normalise finish prepare_rows multiply_panels"
+    "tile_rows run_rows team normalise finish prepare_rows multiply_panels"
 )
 SEGMENT = jit.record(
-    "inputs spans span_count span_bytes prepared prepare multiply_row multiply_tile "
+    "inputs spans span_count span_bytes prepared triples prepare multiply_row multiply_tile "
     "codes codes_stride strand_stride scales scales_stride zeros zeros_stride"
 )
 # `sources` and `experts` are 0, or list for each row its place in x and its expert.
@@ -39,12 +40,14 @@ SUMS_BYTES = 4 * PANEL
 TILE_SUMS_BYTES = TILE_ROWS * SUMS_BYTES
 
 CHUNK_BYTES = 4 << 20  # of prepared rows at a time; about half of it is touched
+RUN_BYTES = 1 << 20  # of prepared rows that meet each panel in turn; their half stays in the second-level cache
 TASK_WORK, MOST_TASKS = 100_000, 64  # the least multiply-adds in a task, and the most tasks for each thread
 LEAST_PANELS = 8  # for each thread; with fewer, the rows are shared out too
 LEAST_PARALLEL_INPUTS = 1 << 12
 
 # Rounding noise allowed in x, relative to the norm from `rows.normalise`, which is at most 0.53 of the true one.
 NOISE_LIMITS = (8e-4, 3e-3, 8e-4)  # by `rows.DTYPES`
+EXPECTED_SHARE = 0.92  # of the allowed noise that triples plan to use, since what they do lose varies
 
 
 @dataclass(frozen=True)
@@ -138,6 +141,22 @@ def _expert(job: Any, row: int) -> int:
     return at(job.experts, np.int64)[row] if job.experts else 0
 
 
+@jit.helper
+def _prepare_segment(segment: Any, values: int, listing: int, allowed: float) -> None:
+    prepared = listing + segment.span_count * SPAN_BYTES
+    spans = (segment.spans, segment.span_count, values, prepared, segment.span_bytes)
+    call(segment.prepare, (*spans, MEASURE))
+    if segment.triples:
+        _list_noisy_spans(segment, prepared, allowed * EXPECTED_SHARE, listing)
+    call(segment.prepare, (*spans, ROUND))
+    count = _list_noisy_spans(segment, prepared, allowed, listing)
+    at(listing - COUNT_BYTES, np.int64)[0] = count
+    if count:
+        # What rounding lost in these spans goes through the same kernels a second time.
+        refined = prepared + segment.span_count * segment.span_bytes
+        call(segment.prepare, (listing, count, values, refined, segment.span_bytes, MEASURE | ROUND))
+
+
 def prepare_rows(address: int, task: int) -> int:
     job = at(address, JOB)
     plan = at(job.plan, PLAN)
@@ -148,15 +167,7 @@ def prepare_rows(address: int, task: int) -> int:
         allowed = NOISE_LIMITS[job.precision] ** 2 * at(summary, np.float32)[1] / plan.columns
         for index in range(plan.segment_count):
             segment = at(plan.segments + index * SEGMENT_BYTES, SEGMENT)
-            listing = summary + segment.prepared + COUNT_BYTES
-            prepared = listing + segment.span_count * SPAN_BYTES
-            call(segment.prepare, (segment.spans, segment.span_count, values, prepared, segment.span_bytes))
-            count = _list_noisy_spans(segment, prepared, allowed * segment.inputs, listing)
-            at(listing - COUNT_BYTES, np.int64)[0] = count
-            if count:
-                # What rounding lost in these spans goes through the same kernels a second time.
-                refined = prepared + segment.span_count * segment.span_bytes
-                call(segment.prepare, (listing, count, values, refined, segment.span_bytes))
+            _prepare_segment(segment, values, summary + segment.prepared + COUNT_BYTES, allowed * segment.inputs)
     return 0
 
 
@@ -188,7 +199,7 @@ def _add_segment(plan: Any, segment: Any, weights: int, panel: int, summary: int
 @jit.helper
 def _multiply_panel(job: Any, plan: Any, expert: int, panel: int, row: int, end: int, sums: int) -> None:
     while row < end:
-        height, summary = TILE_ROWS if row + TILE_ROWS <= end else 1, job.prepared + row * plan.row_bytes
+        height, summary = plan.tile_rows if row + plan.tile_rows <= end else 1, job.prepared + row * plan.row_bytes
         for index in range(plan.segment_count):
             segment = at(plan.segments + index * SEGMENT_BYTES, SEGMENT)
             _add_segment(plan, segment, job.weights, expert * plan.panels + panel, summary, height, sums)
@@ -242,7 +253,7 @@ def multiply_rows(
     job.prepared, job.preparers, job.precision = (scratch + CACHE_LINE - 1) & -CACHE_LINE, preparers, precision
     job.staging = job.prepared + chunk * plan.row_bytes
     job.tasks = 1 if threads == 1 else threads * min(work // (threads * TASK_WORK) + 1, MOST_TASKS)
-    job.run_rows = (chunk * plan.panels // (threads * LEAST_PANELS * TILE_ROWS) + 1) * TILE_ROWS
+    job.run_rows = min(plan.run_rows, (chunk * plan.panels // (threads * LEAST_PANELS * TILE_ROWS) + 1) * TILE_ROWS)
     for first in range(0, rows, chunk):
         job.rows, job.experts = min(chunk, rows - first), experts + 8 * first if experts else 0
         job.x = x if sources else x + first * plan.inputs * (2 if dtype else 4)

@@ -1,5 +1,6 @@
 """A weight as the CPU kernels read it: one buffer of sections, each a stream that runs panel after panel."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -9,17 +10,17 @@ from torch import get_num_threads
 
 from ... import bits
 from ...errors import KernelError
-from ...scalars import Scalar
 from .. import eight_bit
 from ..segments import Mode, Segment, Segmented
-from . import amx, dense, driver, experts, jit, rounding, rows, targets, threads
+from . import dense, driver, experts, jit, rounding, rows, slices, targets, threads, tiles, units
 from .codes import PANEL, Coding, from_panels, to_panels
 from .driver import Program
-from .tiles import HEADER_BYTES, LONGEST_SPAN, SPAN, TILE_ROWS, Variant
+from .spans import HEADER_BYTES, LONGEST_SPAN, SPAN, Variant
+from .tiles import TILE_ROWS
 from .vectors import CACHE_LINE
 
 MOST_COLUMNS = 1 << 23  # the kernels' offsets and sums of exponents have 32 bits
-LEAST_RATIO_OUTPUTS = 256  # where the faster products have paid for finding the ratios
+LEAST_SHORT_FORM_OUTPUTS = 256  # where the faster products have paid for turning x into ratios or triples
 
 _DTYPE_INDEX = {dtype: index for index, dtype in enumerate(rows.DTYPES)}
 _TABLES = ("scales", "zeros")
@@ -90,23 +91,27 @@ class Layout:
 
     def multiply(self, buffer: torch.Tensor, x: torch.Tensor, out: torch.Tensor, rows: int) -> None:
         x, dtype = x.contiguous(), _DTYPE_INDEX[x.dtype]
-        if rows < TILE_ROWS:
-            program = self._row_program
-        elif eight_bit.applies(self.mode, rows, self.inputs):
-            return eight_bit.multiply(self.unpack(buffer), x, out)
-        elif self.mode.batch_invariant:
-            program = self._tile_program
-        elif rows >= amx.LEAST_ROWS and dtype == amx.BFLOAT16 and (multiplier := self._amx):
-            return multiplier.multiply(buffer, x.view(rows, -1), out.view(rows, -1))
-        elif rows >= dense.LEAST_ROWS and dense.is_faster(self._variants):
-            return self._multiply_densely(buffer, x.view(rows, -1), out.view(rows, -1))
-        else:
-            program = self._tile_program
+        if rows > TILE_ROWS and self._multiply_many(buffer, x, out, rows):
+            return
+        program = self._programs.get(rows) or self._program(rows)
         if not program.run(
             program.plan_address, buffer.data_ptr(), x.data_ptr(), out.data_ptr(), rows, dtype, get_num_threads()
         ):
             raise MemoryError(_NO_MEMORY)
-        return None
+
+    def _multiply_many(self, buffer: torch.Tensor, x: torch.Tensor, out: torch.Tensor, rows: int) -> bool:
+        """False where the tiles are the way for this many rows."""
+        if eight_bit.applies(self.mode, rows, self.inputs):
+            eight_bit.multiply(self.unpack(buffer), x, out)
+        elif self.mode.batch_invariant:
+            return False
+        elif x.dtype == torch.bfloat16 and rows >= self._least_sliced_rows:
+            self._sliced.multiply(buffer, x.view(rows, -1), out.view(rows, -1))
+        elif rows >= dense.LEAST_ROWS and dense.is_faster(self._variants):
+            self._multiply_densely(buffer, x.view(rows, -1), out.view(rows, -1))
+        else:
+            return False
+        return True
 
     def multiply_experts(
         self,
@@ -118,7 +123,7 @@ class Layout:
         weights: torch.Tensor,
         out: torch.Tensor,
     ) -> None:
-        first, second = self._tile_program, down._tile_program
+        first, second = self._program(TILE_ROWS), down._program(TILE_ROWS)
         ids, weights = ids.long(), weights.float()
         totals = out.zero_() if out.dtype == torch.float32 else torch.zeros_like(out, dtype=torch.float32)
         stacks = (first.plan_address, buffer.data_ptr(), second.plan_address, down_buffer.data_ptr())
@@ -136,7 +141,7 @@ class Layout:
             places = torch.arange(self.columns, dtype=torch.int32, device="cpu")
             places[self.inputs :] = -1
         bias = self._vector(buffer, "bias") if self.has_bias else None
-        dense.multiply(self._tile_program, buffer, places, bias, self.mode.gate, x.float(), out)
+        dense.multiply(self._program(1), buffer, places, bias, self.mode.gate, x.float(), out)
 
     def unpack(self, buffer: torch.Tensor) -> Segmented:
         height = self.panels * PANEL if self.experts else self.outputs
@@ -179,18 +184,25 @@ class Layout:
         return self._vector(buffer, name, dtype).view(self.panels, 1, -1, PANEL).mT
 
     @cached_property
-    def _row_program(self) -> Program:
-        return self._program(1)
+    def _least_sliced_rows(self) -> float:
+        unit = units.choose(self._variants[0].coding.target)
+        return unit.least_rows(self._variants) if unit else math.inf
 
     @cached_property
-    def _tile_program(self) -> Program:
-        return self._program(TILE_ROWS)
+    def _sliced(self) -> slices.Multiplier:
+        unit = units.choose(self._variants[0].coding.target)
+        assert unit is not None
+        return slices.Multiplier(self._program(1), unit)
 
     @cached_property
-    def _amx(self) -> amx.Multiplier | None:
-        return amx.Multiplier(self._tile_program) if amx.serves(self._variants[0].coding.target) else None
+    def _programs(self) -> dict[int, Program]:
+        return {}
 
-    def _program(self, height: int) -> Program:
+    def _program(self, rows: int) -> Program:
+        height = min(rows, TILE_ROWS)
+        return self._programs.get(height) or self._programs.setdefault(height, self._compile(height))
+
+    def _compile(self, height: int) -> Program:
         """Compiles the kernels for tiles up to this height, or loads them from disk, and describes this layout."""
         variants = self._variants
         starts = {name: section.start for name, section in self.sections.items()}
@@ -200,10 +212,10 @@ class Layout:
             spans = part.spans(column, variant.block)
             span_bytes = HEADER_BYTES + int(spans["blocks"].max()) * variant.block_bytes
             segment["spans"], segment["span_count"], segment["span_bytes"] = spans.ctypes.data, len(spans), span_bytes
-            segment["inputs"], segment["prepared"] = part.inputs, row_bytes
+            segment["inputs"], segment["prepared"], segment["triples"] = part.inputs, row_bytes, variant.triples
             segment["prepare"] = jit.native(rounding.prepare, variant).address
-            segment["multiply_row"] = jit.native(Variant.multiply, variant, 1).address
-            segment["multiply_tile"] = jit.native(Variant.multiply, variant, height).address
+            segment["multiply_row"] = jit.native(tiles.multiply, variant, 1).address
+            segment["multiply_tile"] = jit.native(tiles.multiply, variant, height).address
             for name, size in part.panel_bytes().items():
                 segment[name], segment[f"{name}_stride"] = starts[f"{name}{index}"], size
             segment["codes_stride"] = variant.coding.strand_bytes(part.inputs)
@@ -225,6 +237,8 @@ class Layout:
             "finish": jit.native(rows.finish, target, self.mode.gate).address,
             "prepare_rows": jit.task(driver.prepare_rows).address,
             "multiply_panels": jit.task(driver.multiply_panels).address,
+            "tile_rows": height,
+            "run_rows": bits.round_up(driver.RUN_BYTES // row_bytes + 1, TILE_ROWS),
             "team": threads.team(),
             # An odd number of cache lines, so that a tile's rows fall in different cache sets.
             "row_bytes": bits.round_up(row_bytes, CACHE_LINE) | CACHE_LINE,
@@ -248,18 +262,21 @@ def _narrowest(table: torch.Tensor | None, *dtypes: torch.dtype) -> torch.dtype 
     return next((dtype for dtype in dtypes if torch.equal(table.to(dtype).float(), table)), torch.float32)
 
 
-def _coding(target: targets.Target, scalar: Scalar, outputs: int) -> Coding:
-    ratios = target.name == "avx2" and scalar.bits < 8 and outputs >= LEAST_RATIO_OUTPUTS
-    return Coding(targets.AVX2_RATIOS if ratios else target, scalar)
+def _variant(target: targets.Target, segment: Segment, outputs: int) -> Variant:
+    scalar, short = segment.scalar, outputs >= LEAST_SHORT_FORM_OUTPUTS
+    if short and target.name == "avx2" and scalar.bits < 8:
+        target = targets.AVX2_RATIOS
+    scales = _narrowest(segment.scales, torch.float16)
+    zeros = _narrowest(segment.zeros, *[torch.uint8] * (not segment.float_zeros), torch.float16)
+    small_group = segment.group_size if segment.group_size <= 32 else None
+    triples = short and scalar.name == "int4" and target.multiplies_unsigned_bytes
+    return Variant(Coding(target, scalar), small_group, scales, zeros, triples)
 
 
 def pack(weight: Segmented) -> tuple[Layout, torch.Tensor]:
     target, parts = targets.choose(), []
     for segment in weight.segments:
-        scales = _narrowest(segment.scales, torch.float16)
-        zeros = _narrowest(segment.zeros, *[torch.uint8] * (not segment.float_zeros), torch.float16)
-        small_group = segment.group_size if segment.group_size <= 32 else None
-        variant = Variant(_coding(target, segment.scalar, weight.outputs), small_group, scales, zeros)
+        variant = _variant(target, segment, weight.outputs)
         parts.append(Part(variant, segment.inputs, segment.group_size, segment.float_zeros))
     orders = 0 if weight.gather is None else weight.gather[..., 0].numel()
     layout = Layout(

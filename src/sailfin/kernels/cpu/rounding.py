@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from . import ratios
+from . import ratios, triples
 from .rows import power_of_two
-from .tiles import CORRECTION, HEADER_BYTES, LONGEST_SPAN, NOISE, START, UNIT, Variant, span_field
+from .spans import FINE, HEADER_BYTES, LONGEST_SPAN, MEASURE, NOISE, OFFSET, ROUND, UNIT, Variant, span_field
 from .vectors import F32, I8, I16, I32, ROUNDING, Address, Code, Value, Variable
 
 FIXED_POINT_BITS = 15  # of a magnitude
@@ -14,13 +14,23 @@ SMALLEST_STEP_EXPONENT = -80  # keeps denormals, which are slow and may be flush
 
 
 def prepare(
-    variant: Variant, code: Code, spans: Value, count: Value, row: Value, prepared: Value, span_bytes: Value
+    variant: Variant,
+    code: Code,
+    spans: Value,
+    count: Value,
+    row: Value,
+    prepared: Value,
+    span_bytes: Value,
+    passes: Value,
 ) -> None:
-    """Writes these spans of a normalised row as `Variant.multiply` reads them, and leaves in the row what was lost."""
+    """Writes these spans of a normalised row as `tiles.multiply` reads them, and leaves in the row what was lost.
+
+    Measuring triples gives the noise to expect of three bytes. A span whose noise is then set to zero gets a fourth.
+    """
     # In one loop the stages would be too long a chain for the CPU to overlap with the next span's.
-    stages = [_Span.measure, *[_Span.look_up] * variant.coding.target.ratios, _Span.round]
-    for stage in [_Span.copy] if variant.coding.uses_floats else stages:
-        with code.loop(count) as index:
+    stages = [(MEASURE, _Span.measure), *[(ROUND, _Span.look_up)] * variant.coding.target.ratios, (ROUND, _Span.round)]
+    for bit, stage in [(ROUND, _Span.copy)] if variant.coding.uses_floats else stages:
+        with code.when((passes & bit).equals(bit)), code.loop(count) as index:
             stage(_Span(variant, code, spans, index, row, prepared.address() + index * span_bytes))
 
 
@@ -62,15 +72,22 @@ class _Span:
             place.store(values * self.variant.coding.unit)
 
     def measure(self) -> None:
-        """Leaves the step, a power of two, in the place of the unit."""
-        top = Variable(self.code.constant(I32, [0] * self.variant.block))
+        """Leaves the step in the place of the unit."""
+        variant, top = self.variant, Variable(self.code.constant(I32, [0] * self.variant.block))
         with self._blocks() as (values, _, place):
             top.value = top.value.max(abs(values).view(I32))
-            if self.variant.coding.target.ratios:
+            if variant.coding.target.ratios:
                 place.store(ratios.bins(values, self._order))
-        # The margin of 1/64 keeps the rounded high byte under 128, and a pair's factor under 2^15.
-        exponent = (top.value.reduce("smax") + (1 << 17) >> 23) - (self._magnitude_bits - 1)
-        (self.header + UNIT).store(power_of_two(exponent.max(127 + SMALLEST_STEP_EXPONENT)))
+        largest = top.value.reduce("smax")
+        if variant.triples:
+            step = triples.step(largest.view(F32)).max(2.0**SMALLEST_STEP_EXPONENT)
+            inputs = (largest.like(variant.blocks(self.spans, self.index)) * variant.block).to(F32)
+            (self.header + NOISE).store(triples.expected_noise(step) * inputs)
+        else:
+            # The margin of 1/64 keeps the rounded high byte under 128, and a pair's factor under 2^15.
+            exponent = (largest + (1 << 17) >> 23) - (self._magnitude_bits - 1)
+            step = power_of_two(exponent.max(127 + SMALLEST_STEP_EXPONENT))
+        (self.header + UNIT).store(step)
 
     def look_up(self) -> None:
         with self._blocks() as (values, _, place):
@@ -79,26 +96,31 @@ class _Span:
     def round(self) -> None:
         variant, coding, header = self.variant, self.variant.coding, self.header
         step, zeros = (header + UNIT).load(F32), self.code.constant(I32, [0] * variant.block)
-        inverse = (zeros.like(254 << 23) - step.view(I32)).view(F32)
+        inverse, fine = step.like(1) / step, (header + NOISE).load(I32).equals(0)
         total, noise = Variable(zeros), Variable(zeros.view(F32))
         with self._blocks() as (values, source, place):
-            whole, planes = self._nearest(values * inverse, place)
+            whole, planes = self._nearest(values * inverse, place, fine)
             for index, plane in enumerate(planes):
-                (place + index * variant.block).store(plane)
+                (place + index * 2 * variant.block // len(planes)).store(plane)
             lost = (whole * -1).times_plus(step, values)
             source.store(source.load(F32, variant.block) - whole * step if variant.pairs_groups else lost)
             total.value += whole.rounded()
             noise.value = lost.times_plus(lost, noise.value)
 
-        span_sum = total.value.reduce("add")
+        negated_sum, unit = total.value.reduce("add") * -1, step * coding.unit
+        offset = negated_sum * (coding.offset + coding.scalar.default_zero if variant.starts_at_offset else 0)
+        correction = negated_sum.to(F32) if variant.zeros else negated_sum.to(F32) * step * coding.scalar.default_zero
+        if variant.triples:  # whose sums count in whole steps until a fourth byte comes
+            (header + FINE).store((offset << 24 | 1).where(fine, 0))
+            offset, correction, unit = offset.shift_in_sign(8), correction * (1 / 256), unit * 256
         (header + NOISE).store(noise.value.total())
-        (header + UNIT).store(step * coding.unit)
-        (header + START).store(span_sum * -coding.offset)
-        negated_sum = (span_sum * -1).to(F32)
-        (header + CORRECTION).store(negated_sum if variant.zeros else negated_sum * step * coding.scalar.default_zero)
+        (header + UNIT).store(unit)
+        (header + OFFSET).store(offset if variant.starts_at_offset else correction)
 
-    def _nearest(self, values: Value, place: Address) -> tuple[Value, list[Value]]:
+    def _nearest(self, values: Value, place: Address, fine: Value) -> tuple[Value, list[Value]]:
         """The whole numbers that stand for a block's values, and the parts in which the tiles read them."""
+        if self.variant.triples:
+            return triples.approximate(values, fine)
         if self.variant.coding.target.ratios:
             return ratios.approximate(values, place, self._order)
         ordered = values.rounded().to(I16).pick(self._order)

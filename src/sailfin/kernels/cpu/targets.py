@@ -37,6 +37,11 @@ class Target:
     def __repr__(self) -> str:
         return self.name
 
+    @property
+    def multiplies_unsigned_bytes(self) -> bool:
+        """Whether `dot` takes weights of any size up to 255."""
+        return self.slot_bits == 8 and not (self.signed_bytes or self.ratios)
+
     def broadcast(self, words: Address, index: int) -> Value:
         """One 32-bit word in every lane."""
         if self.lanes == 4:  # NEON multiplies by any lane of a register, so one load serves four
@@ -47,7 +52,10 @@ class Target:
         """Adds to each lane the products of its slots."""
         total = weights.times_plus(x.view(F32), total) if total.is_float else self._integer_dot(total, weights, x)
         # Left alone, LLVM regroups sums and hoists decoding until they no longer fit in the registers.
-        return total.pinned(self.register_class) if self.register_class else total
+        return self.pin(total)
+
+    def pin(self, value: Value) -> Value:
+        return value.pinned(self.register_class) if self.register_class else value
 
     def _integer_dot(self, total: Value, weights: Value, x: Value) -> Value:
         code = total.code

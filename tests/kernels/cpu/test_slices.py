@@ -1,17 +1,33 @@
-"""The matrix unit where there is one, and otherwise its instructions written out in plain IR."""
+"""Each bfloat16 unit where there is one, and otherwise its instructions written out in plain IR."""
 
 import pytest
 import torch
 
 from sailfin import Linear, ops
-from sailfin.kernels.cpu import amx, targets
+from sailfin.gates import Gate
+from sailfin.kernels.cpu import slices, targets, units
 from sailfin.kernels.cpu.vectors import F32, I32
-from tests.weights import assert_matches, random_run, random_weight, weight_of_runs
+from tests.weights import ERROR_LIMITS, assert_matches, random_run, random_weight, reference, weight_of_runs
 
 pytestmark = pytest.mark.parametrize("isa", ["avx512"], indirect=True)
 
 
-class EmulatedUnit(amx.Unit):
+def add_pairs(total, left, right):
+    total += (right << 16).view(F32) * (left << 16).view(F32)
+    return total + (right >> 16 << 16).view(F32) * (left >> 16 << 16).view(F32)
+
+
+class EmulatedRounding:
+    def round_pairs(self, first, second):
+        low, high = (value.view(I32) + 0x7FFF + (value.view(I32) >> 16 & 1) >> 16 for value in (first, second))
+        return low | high << 16
+
+
+class EmulatedVectorUnit(EmulatedRounding, units.VectorUnit):
+    dot = staticmethod(add_pairs)
+
+
+class EmulatedMatrixUnit(EmulatedRounding, units.MatrixUnit):
     def start(self):
         self.registers = self.code.stack(8 * 1024)
 
@@ -32,19 +48,15 @@ class EmulatedUnit(amx.Unit):
     def multiply_add(self, sums, x, weights):
         with self.code.loop(16) as row, self.code.loop(16) as pair:
             left, right = (self._row(x, row) + pair * 4).load(I32), self._row(weights, pair).load(I32, 16)
-            total = self._row(sums, row).load(F32, 16) + (right << 16).view(F32) * (left << 16).view(F32)
-            self._row(sums, row).store(total + (right >> 16 << 16).view(F32) * (left >> 16 << 16).view(F32))
-
-    def round_pairs(self, first, second):
-        low, high = (value.view(I32) + 0x7FFF + (value.view(I32) >> 16 & 1) >> 16 for value in (first, second))
-        return low | high << 16
+            self._row(sums, row).store(add_pairs(self._row(sums, row).load(F32, 16), left, right))
 
 
-@pytest.fixture(autouse=True)
-def unit(isa, monkeypatch):
-    if not amx.serves(targets.choose()):
-        monkeypatch.setattr(amx, "Unit", EmulatedUnit)
-        monkeypatch.setattr(amx, "serves", lambda _: True)
+@pytest.fixture(autouse=True, params=[EmulatedMatrixUnit, EmulatedVectorUnit], ids=["matrix", "vector"])
+def unit(request, isa, monkeypatch):
+    own = units.choose(targets.choose())
+    chosen = own if own and issubclass(request.param, own) else request.param
+    monkeypatch.setattr(units, "choose", lambda _: chosen)
+    monkeypatch.setattr(chosen, "least_rows", lambda _: 5)
     monkeypatch.setattr(ops, "_layouts", {})  # which remember whether the unit serves them
     count = torch.get_num_threads()
     yield
@@ -62,11 +74,11 @@ def unit(isa, monkeypatch):
     ],
 )
 def test_each_kind_of_weight(scalar, group, zeros, scale_dtype):
-    for n, k, rows in ((300, 1100, amx.LEAST_ROWS), (33, 530, 49), (64, 200, amx.CHUNK_ROWS + 17)):
+    for n, k, rows in ((300, 1100, 5), (33, 530, 49), (64, 200, slices.CHUNK_ROWS + 17)):
         weight = random_weight(n, k, scalar, group, zeros=zeros, scale_dtype=scale_dtype, bias=n < 100)
         layer, x = Linear(weight), torch.randn(rows, k).bfloat16()
         assert_matches(layer(x), weight, x)
-        assert layer._layout.__dict__["_amx"] is not None
+        assert "_sliced" in vars(layer.layout)
 
 
 def test_runs_and_order_give_the_rounded_weights_at_any_thread_count():
@@ -94,3 +106,11 @@ def test_rows_keep_their_range_and_their_nans():
 def test_wider_inputs_never_meet_rounded_weights():
     weight, x = random_weight(40, 100, "int4", 32), torch.randn(20, 100)
     assert_matches(Linear(weight)(x), weight, x)
+
+
+def test_a_gate():
+    weight, x = random_weight(2 * 147, 100, "int4", 32, bias=True), torch.randn(21, 100).bfloat16()
+    layer, room = Linear(weight, gate="silu"), torch.full((22, 147), 7, dtype=torch.bfloat16)
+    expected = Gate("silu")(*reference(weight, x).chunk(2, 1))
+    assert (layer(x, out=room[:-1]) - expected).norm() <= ERROR_LIMITS[x.dtype] * expected.norm()
+    assert "_sliced" in vars(layer.layout) and (room[-1] == 7).all()

@@ -1,25 +1,19 @@
-"""Many bfloat16 rows on Intel's matrix unit: slices of a panel are decoded into cache, and multiplied as tiles.
+"""Many bfloat16 rows: slices of a panel are decoded to bfloat16 in cache, and multiplied by one of `units.py`."""
 
-A tile is 16 rows of 64 bytes: 16 rows of x by 32 inputs, or 16 pairs of inputs by 16 outputs, or 16 by 16 sums.
-"""
-
-import itertools
-from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
 
 from ... import bits
-from . import jit, rows, targets, threads
+from . import jit, rows, threads
 from .codes import PANEL
 from .driver import PLAN, SEGMENT, SUMS_BYTES, Program, finish_rows, panel_streams, stage_row
 from .jit import at, call
-from .tiles import Variant, span_field
-from .vectors import I8, I16, I32, I64, VOID, Address, Code, Value, vector
+from .spans import Variant, span_field
+from .units import TILE_BYTES, TILE_HEIGHT, TILE_INPUTS, TILE_WIDTH, Unit
+from .vectors import I16, I32, I64, Code, Value
 
-LEAST_ROWS = 20  # where the tiles have paid for decoding to bfloat16
-
-TILE_HEIGHT, TILE_WIDTH, TILE_BYTES, TILE_INPUTS = 16, 64, 1024, 32
 SLICE_INPUTS = 512  # a decoded slice stays in the first-level cache
 CHUNK_ROWS, GROUP_PANELS = 256, 8  # a chunk's slice of x and its sums for a group stay in the second-level cache
 DECODED_BYTES = 2 * PANEL * SLICE_INPUTS + TILE_WIDTH  # the last line takes what is to be discarded
@@ -28,48 +22,9 @@ BFLOAT16 = rows.DTYPES.index(torch.bfloat16)
 SLICE = jit.record("segment decode spans span_count column inputs")
 SLICE_BYTES = SLICE.itemsize
 JOB = jit.record(
-    "plan slices slice_count narrow products weights tasks x out rows tiles factors scratch task_bytes sums_bytes"
+    "plan slices slice_count narrow products block_rows "
+    "weights tasks x out rows tiles factors scratch task_bytes sums_bytes"
 )
-
-
-def serves(target: targets.Target) -> bool:
-    """The last check asks the operating system for the use of the tiles."""
-    present = targets.cpu_features() >= {"amx-tile", "amx-bf16", "avx512bf16"}
-    return target.name == "avx512" and present and torch.cpu._init_amx()
-
-
-class Unit:
-    """The instructions, on eight tile registers."""
-
-    def __init__(self, code: Code) -> None:
-        self.code = code
-
-    def _emit(self, name: str, tiles: Sequence[int], *arguments: Value | Address) -> None:
-        self.code.call(f"x86.{name}", VOID, *(self.code.constant(I8, [tile]) for tile in tiles), *arguments)
-
-    def start(self) -> None:
-        palette, widths, heights = [1] + [0] * 15, [TILE_WIDTH, 0] * 8 + [0] * 16, [TILE_HEIGHT] * 8 + [0] * 8
-        shapes = self.code.stack(64)
-        shapes.store(self.code.constant(I8, palette + widths + heights))
-        self._emit("ldtilecfg", [], shapes)
-
-    def end(self) -> None:
-        self._emit("tilerelease", [])
-
-    def load(self, tile: int, source: Address, stride: int, passing: bool = False) -> None:
-        """Data that is `passing` does not displace the first-level cache."""
-        self._emit("tileloaddt164" if passing else "tileloadd64", [tile], source, self.code.constant(I64, [stride]))
-
-    def store(self, tile: int, destination: Address, stride: int) -> None:
-        self._emit("tilestored64", [tile], destination, self.code.constant(I64, [stride]))
-
-    def multiply_add(self, sums: int, x: int, weights: int) -> None:
-        self._emit("tdpbf16ps", [sums, x, weights])
-
-    def round_pairs(self, first: Value, second: Value) -> Value:
-        """Each lane gets both vectors' values as bfloat16."""
-        halves = self.code.call("x86.avx512bf16.cvtne2ps2bf16.512", vector(I16, 32), second, first)
-        return halves.pick(lane // 2 + 16 * (lane % 2) for lane in range(32))
 
 
 def narrow(code: Code, row: Value, inputs: Value, tiles: Value) -> None:
@@ -107,25 +62,7 @@ def decode(
 def products(
     unit: type[Unit], code: Code, x: Value, x_stride: Value, blocks: Value, weights: Value, steps: Value, sums: Value
 ) -> None:
-    """Adds blocks of 32 rows times a slice to their sums, with two tiles of each operand in registers."""
-    tiles, corners = unit(code), list(itertools.product(range(2), range(2)))
-    tiles.start()
-    with code.loop(blocks) as block:
-        block_sums = sums.address() + block * (2 * TILE_HEIGHT * SUMS_BYTES)
-        places = [block_sums + (down * TILE_HEIGHT * SUMS_BYTES + across * TILE_WIDTH) for down, across in corners]
-        for tile, place in enumerate(places):
-            tiles.load(tile, place, SUMS_BYTES, passing=True)
-        with code.loop(steps) as step:
-            for tile, (down, across) in enumerate(corners):
-                if across == 0:
-                    source = x.address() + (block * 2 + down) * x_stride + step * TILE_BYTES
-                    tiles.load(4 + down, source, TILE_WIDTH, passing=True)
-                if down == 0:
-                    tiles.load(6 + across, weights.address() + (step * 2 + across) * TILE_BYTES, TILE_WIDTH)
-                tiles.multiply_add(tile, 4 + down, 6 + across)
-        for tile, place in enumerate(places):
-            tiles.store(tile, place, SUMS_BYTES)
-    tiles.end()
+    unit(code).add_products(x, x_stride, blocks, weights, steps, sums)
 
 
 def _prepare_tiles(address: int, task: int) -> int:
@@ -142,7 +79,7 @@ def _multiply_tiles(address: int, task: int) -> int:
     job = at(address, JOB)
     plan, sums = at(job.plan, PLAN), job.scratch + task * job.task_bytes
     decoded, panel_sums = sums + job.sums_bytes, job.sums_bytes // GROUP_PANELS
-    panels, blocks = plan.panels, (job.rows + 2 * TILE_HEIGHT - 1) // (2 * TILE_HEIGHT)
+    panels, blocks = plan.panels, (job.rows + job.block_rows - 1) // job.block_rows
     for index in range(job.sums_bytes // 8):
         at(sums, np.int64)[index] = 0
     end = panels * (task + 1) // job.tasks
@@ -162,18 +99,18 @@ def _multiply_tiles(address: int, task: int) -> int:
 
 
 class Multiplier:
-    """Cuts a layout's spans into slices, each a multiple of 32 inputs, and runs them."""
+    """Cuts a layout's spans into slices, each a multiple of 32 inputs, and runs them on a class of `Unit`."""
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, unit: Any) -> None:
         self.program, self.columns, found = program, int(program.plan["columns"][0]), []
         for index, (spans, variant) in enumerate(zip(program.spans, program.variants, strict=True)):
-            source = (program.segments[index:].ctypes.data, jit.native(decode, Unit, variant).address)
+            source = (program.segments[index:].ctypes.data, jit.native(decode, unit, variant).address)
             per_slice = SLICE_INPUTS // (variant.small_group or int(spans["blocks"].max()) * variant.block)
             for taken in np.split(spans, range(per_slice, len(spans), per_slice)):
                 start, end = taken["column"][0], taken["column"][-1] + taken["blocks"][-1] * variant.block
                 found.append((*source, taken.ctypes.data, len(taken), start, end - start))
         self.slices = np.array(found, SLICE)
-        kernels = (jit.native(narrow).address, jit.native(products, Unit).address)
+        kernels = (jit.native(narrow).address, jit.native(products, unit).address, unit.BLOCK_ROWS)
         self.constants = (program.plan_address, self.slices.ctypes.data, len(self.slices), *kernels)
 
     def multiply(self, buffer: torch.Tensor, x: torch.Tensor, out: torch.Tensor) -> None:
