@@ -22,6 +22,7 @@ from .synthetic import SHAPES, llama_config, write_gptq
 LAYERS = ("Sailfin", "Marlin", "Humming", "bfloat16")
 BATCH, LONG_PROMPT, REPEATS = 16, 2048, 3
 HEADER = ("layers", "tokens/s", f"at batch {BATCH}", "first token, ms", f"after {LONG_PROMPT}, ms", "peak GB")
+BETTER = max, max, min, min, min
 
 
 class TokenClock:
@@ -120,6 +121,8 @@ def check(name: str, found: torch.Tensor, expected: torch.Tensor) -> None:
 
 def load_quantized(options: argparse.Namespace) -> tuple[Any, torch.Tensor]:
     """The optimized model, and logits from before."""
+    from sailfin.integrations.transformers.optimize import compile_for_chat
+
     with tempfile.TemporaryDirectory(dir=options.scratch) as folder:
         write_gptq(Path(folder), **SHAPES[options.shape])
         with timed("sailfin.load"):
@@ -127,10 +130,7 @@ def load_quantized(options: argparse.Namespace) -> tuple[Any, torch.Tensor]:
     with timed("sailfin.optimize"):
         sailfin.optimize(model)
     with timed("compiling and first tokens"):
-        if model.device.type == "cuda":
-            from sailfin.kernels.cuda.warmup import warm_model
-
-            warm_model(model, model.dtype)
+        compile_for_chat(model)
         generate(model, 1, options.prompt_tokens, 3)
     fast = vars(model).pop("generate")
     expected = last_logits(model)
@@ -177,6 +177,10 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     return parser.parse_args(arguments)
 
 
+def _shown(figures: Sequence[float]) -> list[str]:
+    return [f"{figure:.1f}".replace("nan", "-") for figure in figures]
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
     options = parse(arguments)
     torch.manual_seed(0)
@@ -186,11 +190,13 @@ def main(arguments: Sequence[str] | None = None) -> None:
         from transformers.models.llama import modeling_llama  # noqa: F401
 
     sources = [quantized_rows] * (set(options.layers) != {"bfloat16"}) + [dense_rows] * ("bfloat16" in options.layers)
-    rows = []
+    best: dict[str, list[float]] = {}
     for source in sources:
         for name, figures in source(options):
-            rows.append([name, *(f"{figure:.1f}".replace("nan", "-") for figure in figures)])
-            print(*rows[-1], flush=True)
+            print(name, *_shown(figures), flush=True)
+            # A peer with two settings counts with the better one in each column.
+            best[name] = [better(*pair) for better, *pair in zip(BETTER, figures, best.get(name, figures), strict=True)]
+    rows = [[name, *_shown(figures)] for name, figures in best.items()]
     report.show(f"{options.prompt_tokens} tokens of prompt, {options.new_tokens} new ones", HEADER, rows)
 
 

@@ -25,7 +25,7 @@ def interpret(monkeypatch):
             *(torch.empty(1, dtype=dtype) if value is None else value for value in arguments), variant
         )
 
-    monkeypatch.setattr(glue, "gpu_at", lambda index: Gpu(80, processors=12))
+    monkeypatch.setattr(glue, "gpu_at", lambda index: Gpu(80, processors=42))
     monkeypatch.setattr(glue, "_launch", launch)
     return glue
 
@@ -84,13 +84,20 @@ HEADS = [
 ]
 
 
-@pytest.mark.parametrize(("length", "start", "window"), [(0, 0, 999), (64, 0, 999), (290, 0, 999), (190, 37, 70)])
-@pytest.mark.parametrize(("heads", "dtype"), [(heads, heads.dtype) for heads in HEADS])
-def test_attention(glue, device, dtype, heads, length, start, window):
+# Length, start and window. The last two give a GPU's blocks all of a head each, and more shares than one round merges.
+HISTORIES = [(0, 0, 999), (64, 0, 999), (190, 37, 70), (90, 0, 30), (1090, 0, 9999)]
+
+
+@pytest.mark.parametrize(
+    ("heads", "dtype", "history"),
+    [(heads, heads.dtype, history) for heads in HEADS for history in HISTORIES[: 4 + heads.has_sinks]],
+)
+def test_attention(glue, device, dtype, heads, history):
     def random(*shape):
         return torch.randn(*shape, dtype=dtype, device=device)
 
-    batch, key_heads, capacity, slot = 3, 2, 300, length - start
+    length, start, window = history
+    batch, key_heads, capacity, slot = 3, 2, length + 70, length - start
     keys, values = random(2, batch, key_heads, capacity, heads.size)
     keys[:, :, slot:] = values[:, :, slot:] = torch.nan
     mask = torch.ones(batch, start + capacity, dtype=torch.bool, device=device)

@@ -42,7 +42,7 @@ def run(
         from ..checkpoint.reader import Checkpoint
         from ..integrations.transformers.conversation import Conversation, read_tokenizer
         from ..integrations.transformers.loading import load
-        from ..integrations.transformers.optimize import optimize
+        from ..integrations.transformers.optimize import compile_for_chat, optimize
 
     quiet_libraries()
     checkpoint = Checkpoint(model)
@@ -56,10 +56,7 @@ def run(
     with progress_bar("compiling"):
         if optimized:
             optimize(loaded)
-        if loaded.device.type == "cuda":
-            from ..kernels.cuda.warmup import warm_model
-
-            warm_model(loaded, loaded.dtype)
+        compile_for_chat(loaded)
         conversation.warm_up()
     say_notes()
     kind = quantize or checkpoint.format

@@ -345,6 +345,22 @@ def test_a_step_that_waits_for_the_gpu_is_not_captured(counts):
 
 
 @pytest.mark.gpu
+def test_a_capture_that_fails_does_no_harm(caplog):
+    class Waiting(torch.nn.Module):
+        def forward(self, x):
+            torch.cuda.current_stream().synchronize()
+            return x
+
+    model, optimized = pair("llama", "cuda")
+    optimized.lm_head = torch.nn.Sequential(optimized.lm_head, Waiting())
+    assert_generates_alike(model, optimized, do_sample=True)
+    assert caplog.text.count("could not be captured") == 1
+    assert_generates_alike(*pair("llama", "cuda"), do_sample=True)
+    torch.cuda.empty_cache()
+    assert caplog.text.count("could not be captured") == 1
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("on_cpu", ["model.layers.1", "model.embed_tokens", "lm_head"])
 def test_a_model_on_several_devices(on_cpu):
     model = sailfin.load(folders.sample(folders.GPTQ), dtype=torch.float32, device_map={"": "cuda", on_cpu: "cpu"})

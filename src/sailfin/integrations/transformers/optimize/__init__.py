@@ -1,6 +1,6 @@
 """`sailfin.optimize`: fused layers, and a `generate` whose steps are a few kernels in a CUDA graph."""
 
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
@@ -13,7 +13,7 @@ from .fusion import fuse
 from .generation import Generate
 from .joined import multiplying_layers
 
-__all__ = ["multiplying_layers", "optimize", "small_kernels"]
+__all__ = ["compile_for_chat", "multiplying_layers", "optimize", "small_kernels"]
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -39,3 +39,13 @@ def small_kernels(model: nn.Module, dtype: torch.dtype) -> set[Spec]:
     family = family_of(model)
     plan = family and Plan(model, family, torch.device("cuda"), dtype)
     return plan.specs if plan and plan.supported else set()
+
+
+def compile_for_chat(model: Any) -> None:
+    """Compiles side by side the GPU kernels that the first calls would compile one after another."""
+    if model.device.type != "cuda":
+        return
+    from ....kernels.cuda import glue, gpu, warmup
+
+    specs = small_kernels(model, model.dtype) if isinstance(model.generate, Generate) else set()
+    warmup.warm_model(model, model.dtype, glue.needed(specs, gpu.gpu_at(model.device.index)))

@@ -158,7 +158,7 @@ class Block:
     ) -> Stream:
         residual, x = self.before_attention(*(stream if type(stream) is tuple else (self._plain(stream), None)))
         if sailfin_attend is None:
-            x = self.attention(hidden_states=x, **options)[0]
+            x = self._own_attention(x, options)
         else:
             operands = map(self._plain, (self.qkv(x), *options["position_embeddings"]))
             x = self.output(sailfin_attend[self.index](*operands))
@@ -166,6 +166,15 @@ class Block:
         residual, x = self.before_mlp(self.after[0](x, None)[1] if self.after else x, residual)
         x = self._plain(self.mlp(x))
         return self.after[1](x, None)[1] if self.after else x, residual
+
+    def _own_attention(self, x: torch.Tensor, options: dict[str, Any]) -> torch.Tensor:
+        attention = self.attention
+        if "qkv_proj" not in attention._modules:
+            product = self.qkv(x)
+            width = product.shape[-1] // (self.heads.group + 2)
+            views = product.split([self.heads.group * width, width, width], -1)
+            attention = shadow(attention, **{name: lambda _, y=y: y for name, y in zip(QKV, views, strict=True)})
+        return type(attention).forward(attention, hidden_states=x, **options)[0]
 
     def _plain(self, x: Any) -> torch.Tensor:
         """As kernels read it. Other libraries' layers may give anything."""

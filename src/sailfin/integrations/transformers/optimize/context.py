@@ -3,10 +3,10 @@
 The cache stays the caller's, and stays true: after each step its tensors are views of these buffers.
 """
 
+import functools
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from transformers.cache_utils import Cache, DynamicCache, DynamicLayer, DynamicSlidingWindowLayer, StaticLayer
 
 from ....kernels.glue import History
@@ -37,9 +37,13 @@ class Context:
         self.mask = torch.ones(self.batch, self.end, dtype=torch.bool, device=device)
         self.device_length = torch.full((), self.length, dtype=torch.int64, device=device)
         self.histories, self._views = [], []
+        # Zeros, since a masked NaN would still spoil torch's attention.
+        zeros = functools.cache(
+            lambda heads, size, dtype: self.ids.new_zeros(self.batch, heads, room, size, dtype=dtype)
+        )
         for layer in self.layers:
-            # Zeros, since a masked NaN would still spoil torch's attention.
-            keys, values = (F.pad(t, (0, 0, 0, room)).contiguous() for t in (layer.keys, layer.values))
+            pair = layer.keys, layer.values
+            keys, values = (torch.cat([t, zeros(t.shape[1], t.shape[3], t.dtype)], 2).contiguous() for t in pair)
             history = History(keys, values, self.length - layer.keys.shape[2], self.device_length, self.mask)
             self.histories.append(history)
             self._views.append(self._show(layer, history))

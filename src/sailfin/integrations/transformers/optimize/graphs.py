@@ -70,21 +70,32 @@ class Lane:
         with _lock:
             if len(set(_generating)) > 1:
                 return None
-            graph = torch.cuda.CUDAGraph()
-            with torch.cuda.stream(self._stream):
-                # This may create state for all graphs to come, which inference mode would lock to itself.
-                with torch.inference_mode(False):
-                    graph.capture_begin(self._graph and self._graph.pool(), capture_error_mode="thread_local")
-                try:
-                    result = step()
-                finally:
-                    graph.capture_end()
-            self._graph = graph
+            pool = self._graph.pool() if self._graph else torch.cuda.graph_pool_handle()
+            try:
+                return self._capture(step, pool)
+            except BaseException:
+                # After a failure, torch's allocator and its random generator think that the capture goes on.
+                with contextlib.suppress(RuntimeError):
+                    torch._C._cuda_endAllocateToPool(self._device.index, pool)
+                self._capture(lambda: torch.zeros(1, device=self._device), torch.cuda.graph_pool_handle())
+                raise
+
+    def _capture(self, step: Callable[[], torch.Tensor], pool: Any) -> Graph:
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.stream(self._stream):
+            # This may create state for all graphs to come, which inference mode would lock to itself.
+            with torch.inference_mode(False):
+                graph.capture_begin(pool, capture_error_mode="thread_local")
+            try:
+                result = step()
+            finally:
+                graph.capture_end()
+        self._graph = graph
         return Graph(graph, self._stream, result)
 
 
 class Watch(TorchDispatchMode):
-    """Notes the first operator that a graph cannot hold. A capture that fails can leave torch unusable."""
+    """Notes the first operator that a graph cannot hold. This is cheaper and safer than a capture that fails."""
 
     obstacle: str | None = None
 

@@ -1,5 +1,6 @@
 """Launches the small kernels that lie between a decoder's linear layers."""
 
+import contextlib
 import functools
 from collections.abc import Iterable
 
@@ -13,7 +14,7 @@ from ..variant import Kernel
 from ..warmup import compile_all
 from . import variants
 
-BLOCKS_PER_PROCESSOR = 2
+SHORT_HISTORY = 1024  # Up to here, a second block on each processor is not worth a merge.
 
 
 def needed(wanted: Iterable[Spec], gpu: Gpu) -> set[Kernel]:
@@ -22,9 +23,14 @@ def needed(wanted: Iterable[Spec], gpu: Gpu) -> set[Kernel]:
 
 def prepare(wanted: Iterable[Spec], device: torch.device) -> None:
     gpu = gpu_at(device.index)
-    kernels = needed(wanted, gpu)
+    _load_all(frozenset(needed(wanted, gpu)), gpu)
+
+
+@functools.cache
+def _load_all(kernels: frozenset[Kernel], gpu: Gpu) -> None:
     if gpu.capability:
-        compile_all(kernels, gpu.capability)
+        with contextlib.suppress(OSError):  # The cache folder may be read-only.
+            compile_all(kernels, gpu.capability)
     for variant in kernels:
         _launcher(variant, gpu, (1, 1, 1), 0)
 
@@ -46,15 +52,17 @@ def attention(heads: Heads, weights: HeadWeights, history: History, window: int)
     gpu, (batch, key_heads, capacity, _) = gpu_at(history.keys.get_device()), history.keys.shape
     first, merge = _variants(heads, gpu)
     tasks, query_heads = batch * key_heads, key_heads * heads.group
-    filling = max(BLOCKS_PER_PROCESSOR * gpu.processors // tasks, 1)
-    splits = min(ceil_div(min(capacity, window), first.tokens), filling, variants.MAX_SPLITS)
-    fixed = *history, weights.query_norm, weights.key_norm, capacity, key_heads, window, splits
+    visible = min(capacity, window)
+    blocks = gpu.processors * (1 if visible <= SHORT_HISTORY else 2)
+    splits = min(ceil_div(visible, first.tokens), max(blocks // tasks, 1), variants.MAX_SPLITS)
+    fixed = *history, *weights, capacity, key_heads, window, splits
 
     def apply(qkv: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
         parts = qkv.new_empty(batch * query_heads * splits * first.part_floats, dtype=torch.float32)
         out = qkv.new_empty(batch, 1, query_heads * heads.size)
-        _launch(first, gpu, (tasks, splits, 1), qkv, cos, sin, cos.stride(0), parts, *fixed)
-        _launch(merge, gpu, (batch * query_heads, 1, 1), parts, out, weights.sinks, query_heads, splits)
+        _launch(first, gpu, (tasks, splits, 1), qkv, cos, sin, cos.stride(0), parts, out, *fixed)
+        if splits > 1:
+            _launch(merge, gpu, (batch * query_heads, 1, 1), parts, out, splits)
         return out
 
     return apply

@@ -12,9 +12,11 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from . import variants
 
-MAX_SPLITS, GATE_BLOCK = tl.constexpr(variants.MAX_SPLITS), tl.constexpr(variants.GATE_BLOCK)
+SECTOR, GATE_BLOCK = tl.constexpr(variants.SECTOR), tl.constexpr(variants.GATE_BLOCK)
+MERGED = tl.constexpr(12)  # splits in a round
 LOG2_E, INFINITY = tl.constexpr(math.log2(math.e)), tl.constexpr(math.inf)
 LOWEST = tl.constexpr(-1e30)  # a finite start for the running maximum, so that masked keys give 0 and not NaN
+LEAST = tl.constexpr(1e-30)  # All of a row's keys may be padding.
 
 
 @triton.jit
@@ -27,6 +29,13 @@ def _begin(V: tl.constexpr) -> None:
 def _wait(V: tl.constexpr) -> None:
     if V.dependent:
         gdc_wait()
+
+
+@triton.jit
+def _prefetch(source: tl.tensor, V: tl.constexpr) -> None:
+    """A layer's weights push all else out of the cache."""
+    if V.dependent:
+        tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [source], tl.int32, False, 1)
 
 
 @triton.jit
@@ -65,11 +74,11 @@ def _with_partners(heads: tl.tensor, wanted: tl.tensor, V: tl.constexpr) -> tl.t
 
 
 @triton.jit
-def _rotated(pair: tl.tuple, norm_weights: tl.tensor, cos: tl.tensor, sin: tl.tensor, V: tl.constexpr) -> tl.tensor:
+def _rotated(pair: tl.tuple, gain_pair: tl.tuple, cos: tl.tensor, sin: tl.tensor, V: tl.constexpr) -> tl.tensor:
     channel, turned = tl.arange(0, V.channels)[None, :], V.heads.turned
     x, partners = pair
     if V.normalises:
-        gains, partner_gains = _with_partners(norm_weights, channel < V.heads.size, V)
+        gains, partner_gains = gain_pair
         factor = tl.rsqrt(tl.sum(x * x, 1)[:, None] / V.heads.size + V.heads.norm.epsilon)
         x, partners = (
             x * factor * (gains + V.heads.norm.offset),
@@ -83,7 +92,11 @@ def _fetch(
     keys: tl.tensor, values: tl.tensor, mask: tl.tensor, first: tl.tensor, end: tl.tensor, V: tl.constexpr
 ) -> tl.tuple:
     slot, channel = first + tl.arange(0, V.tokens), tl.arange(0, V.channels)[None, :]
-    at, wanted = slot[:, None] * V.heads.size + channel, (slot < end)[:, None] & (channel < V.heads.size)
+    at, wanted = (
+        tl.arange(0, V.tokens)[:, None] * V.heads.size + channel,
+        (slot < end)[:, None] & (channel < V.heads.size),
+    )
+    keys, values = keys + first * V.heads.size, values + first * V.heads.size
     seen = tl.load(mask + slot, slot < end, other=0)
     return tl.load(keys + at, wanted, other=0.0), tl.load(values + at, wanted, other=0.0), seen
 
@@ -95,6 +108,7 @@ def attention_kernel(
     sin: tl.tensor,
     angle_stride: tl.tensor,
     parts: tl.tensor,
+    out: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
     start: tl.tensor,
@@ -102,6 +116,7 @@ def attention_kernel(
     mask: tl.tensor,
     query_norm: tl.tensor,
     key_norm: tl.tensor,
+    sinks: tl.tensor,
     capacity: tl.tensor,
     key_heads: tl.tensor,
     window: tl.tensor,
@@ -118,11 +133,19 @@ def attention_kernel(
     first, stride = tl.maximum(end + 1 - window, 0) + split * V.tokens, splits * V.tokens
     old_keys, old_values, seen = _fetch(keys, values, mask, first, end, V)
     sees_itself = (tl.load(mask + end) != 0) & (split == 0)
-    _wait(V)
-
     row, channel = tl.arange(0, V.rows)[:, None], tl.arange(0, V.channels)[None, :]
+    if V.heads.has_sinks:
+        member = tl.arange(0, V.rows)
+        sink = tl.load(sinks + head * group + member, (member < group) & (split == 0), other=-INFINITY)
     # Every row loads what all share, so that the loads have one layout, and none waits for an exchange of another.
     wanted, everyone = (row < group) & (channel < size), row * 0
+    query_gains = _with_partners(query_norm + everyone, wanted, V) if V.normalises else ()
+    key_gains = _with_partners(key_norm + everyone, wanted, V) if V.normalises else ()
+    line = sequence * angle_stride + tl.minimum(tl.arange(0, 16) * SECTOR, V.heads.turned - 1)
+    _prefetch(cos + line, V)
+    _prefetch(sin + line, V)
+    _wait(V)
+
     qkv += sequence * key_heads * (group + 2) * size
     key_at, angle = qkv + (key_heads * group + head + everyone) * size, sequence * angle_stride + everyone
     query_pair, key_pair = (
@@ -132,8 +155,8 @@ def attention_kernel(
     angle += channel % V.heads.turned
     cosines, sines = _floats(cos + angle, wanted), _floats(sin + angle, wanted)
     value = _floats(key_at + key_heads * size + channel, wanted)
-    queries = _rotated(query_pair, query_norm + everyone, cosines, sines, V).to(keys.dtype.element_ty)
-    key = _rotated(key_pair, key_norm + everyone, cosines, sines, V).to(keys.dtype.element_ty)
+    queries = _rotated(query_pair, query_gains, cosines, sines, V).to(keys.dtype.element_ty)
+    key = _rotated(key_pair, key_gains, cosines, sines, V).to(keys.dtype.element_ty)
     if split == 0:
         tl.store(keys + (end + everyone) * size + channel, key, wanted & (row == 0))
         tl.store(values + (end + everyone) * size + channel, value, wanted & (row == 0))
@@ -141,7 +164,13 @@ def attention_kernel(
     own_score = tl.sum(queries.to(tl.float32) * key.to(tl.float32), 1) * (V.heads.scale * LOG2_E)
     peak = tl.where(sees_itself, own_score, LOWEST)
     total = tl.where(sees_itself, tl.full([V.rows], 1, tl.float32), 0.0)
+    if V.heads.has_sinks:
+        sink_score = sink.to(tl.float32) * LOG2_E
+        higher = tl.maximum(peak, sink_score)
+        peak, total = higher, total * tl.exp2(peak - higher)
     sums = total[:, None] * value
+    if V.heads.has_sinks:
+        total += tl.exp2(sink_score - peak)
     while first < end:
         first += stride
         following = _fetch(keys, values, mask, first, end, V)
@@ -153,28 +182,39 @@ def attention_kernel(
         peak, total = higher, total * fade + tl.sum(shares, 1)
         old_keys, old_values, seen = following
 
-    part = parts + ((task * group + row) * splits + split) * V.part_floats
-    tl.store(part + channel, sums, wanted)
-    tl.store(part + size, peak[:, None], row < group)
-    tl.store(part + size + 1, total[:, None], row < group)
+    query_head = task * group + row
+    if splits == 1:
+        tl.store(out + query_head * size + channel, sums / (total[:, None] + LEAST), wanted)
+    else:
+        part, copies = parts + (query_head * splits + split) * V.part_floats, tl.arange(0, SECTOR)[None, :]
+        tl.store(part + channel, sums, wanted)
+        tl.store(part + size + copies, tl.where(copies == 0, peak[:, None], total[:, None]), row < group)
 
 
 @triton.jit
-def merge_kernel(
-    parts: tl.tensor, out: tl.tensor, sinks: tl.tensor, query_heads: tl.tensor, splits: tl.tensor, V: tl.constexpr
-) -> None:
+def merge_kernel(parts: tl.tensor, out: tl.tensor, splits: tl.tensor, V: tl.constexpr) -> None:
+    """A thread keeps its own channels, so nothing is exchanged, and a round's loads are all in flight at once."""
     _begin(V)
-    head, size = tl.program_id(0).to(tl.int64), V.heads.size
-    split, channel = tl.arange(0, MAX_SPLITS)[:, None], tl.arange(0, V.channels)[None, :]
-    part = parts + (head * splits + split) * V.part_floats
-    sink = tl.load(sinks + head % query_heads).to(tl.float32) * LOG2_E if V.heads.has_sinks else -INFINITY
+    head, size, channel = tl.program_id(0).to(tl.int64), V.heads.size, tl.arange(0, V.channels)
+    part, inside = parts + head * splits * V.part_floats, channel < size
+    peak, total = tl.full([], LOWEST, tl.float32), tl.full([], 0, tl.float32)
+    sums = tl.full([V.channels], 0, tl.float32)
     _wait(V)
-    peaks, totals = tl.load(part + size, split < splits, other=-INFINITY), _floats(part + size + 1, split < splits)
-    sums = _floats(part + channel, (split < splits) & (channel < size))
-    peak = tl.maximum(tl.max(peaks), sink)
-    fades = tl.exp2(peaks - peak)
-    total = tl.sum(fades * totals) + tl.exp2(sink - peak) + 1e-30  # All of a row's keys may be padding.
-    tl.store(out + head * size + channel, tl.sum(fades * sums, 0)[None, :] / total, channel < size)
+    while splits > 0:
+        loaded: tl.tuple = ()
+        for index in tl.static_range(MERGED):
+            at, wanted = part + index * V.part_floats, index < splits
+            own_peak = tl.load(at + size, wanted, other=LOWEST)
+            loaded += ((own_peak, _floats(at + size + 1, wanted), _floats(at + channel, wanted & inside)),)
+        part, splits, higher = part + MERGED * V.part_floats, splits - MERGED, peak
+        for index in tl.static_range(MERGED):
+            higher = tl.maximum(higher, loaded[index][0])
+        fade = tl.exp2(peak - higher)
+        peak, total, sums = higher, total * fade, sums * fade
+        for index in tl.static_range(MERGED):
+            fade = tl.exp2(loaded[index][0] - peak)
+            total, sums = total + fade * loaded[index][1], sums + fade * loaded[index][2]
+    tl.store(out + head * size + channel, sums / (total + LEAST), inside)
 
 
 @triton.jit

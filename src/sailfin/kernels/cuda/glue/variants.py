@@ -9,6 +9,7 @@ from ...glue import Heads, Norm, Routing, Silu
 from ..variant import TYPE_NAMES, Kernel, Source
 
 MAX_SPLITS = 32  # blocks that share the keys of one head
+SECTOR = 8  # floats; reading a sector that was only partly written would wait for memory
 GATE_BLOCK = 1024
 
 
@@ -40,7 +41,7 @@ class AddNorm(Kernel):
 
 @dataclass(frozen=True)
 class Attention(Kernel):
-    """Each block takes a share of one key head's tokens, and leaves its unnormalised sums for `Merge`."""
+    """Each block takes a share of one key head's tokens, and leaves its sums for `Merge` unless it took them all."""
 
     heads: Heads
     dependent: bool
@@ -51,7 +52,7 @@ class Attention(Kernel):
 
     @property
     def rows(self) -> int:
-        return _power_of_two(max(self.heads.group, 16))
+        return _power_of_two(self.heads.group)
 
     @property
     def channels(self) -> int:
@@ -65,18 +66,20 @@ class Attention(Kernel):
     @property
     def part_floats(self) -> int:
         """The sums, then the largest score and the total of the shares."""
-        return self.heads.size + 4
+        return self.heads.size + SECTOR
 
     def source(self) -> Source:
         others = {"parts": "*fp32", "length": "*i64", "mask": "*i8"}
-        tensors = "qkv cos sin keys values query_norm key_norm"
-        return _source("attention_kernel", self.heads.dtype, tensors, max(self.channels // 32, 4), **others)
+        tensors = "qkv cos sin out keys values query_norm key_norm"
+        return _source("attention_kernel", self.heads.dtype, tensors, max(self.channels // 32, 4), "sinks", **others)
 
 
 @dataclass(frozen=True)
 class Merge(Attention):
     def source(self) -> Source:
-        return _source("merge_kernel", self.heads.dtype, "out", 4, "sinks", parts="*fp32")
+        source = _source("merge_kernel", self.heads.dtype, "out", max(self.channels // 64, 1), parts="*fp32")
+        # Left to itself, the assembler saves registers by waiting for the first loads before it issues the last.
+        return source._replace(options=source.options | {"maxnreg": 96})
 
 
 @dataclass(frozen=True)
