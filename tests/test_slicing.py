@@ -116,6 +116,8 @@ def test_a_stack_keeps_each_experts_encoding_and_order(device):
         stack.shard(2, 0, 2)
     with pytest.raises(sailfin.ConversionError, match="its own act-order"):
         stack.to_tensors("gptq")
+    with pytest.raises(sailfin.WeightError, match="unstack takes"):
+        sailfin.unstack(experts[0])
 
 
 @pytest.mark.parametrize("other", [(8, 64, "int4", 32), (16, 64, "int8", 32), (16, 64, "int4", 64)])

@@ -11,7 +11,6 @@ import torch
 
 from .kernels import panels
 from .kernels.packed import Layout
-from .kernels.segments import PLAIN
 
 # What torch's own compiled code allocates with. It skips the dispatcher, which is a quarter of a small call.
 _empty_on_cpu = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
@@ -39,7 +38,7 @@ def _result_geometry(shape: torch.Size, outputs: int) -> tuple[tuple[int, ...], 
 
 
 def multiply(layout: Layout, packed: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
-    size, strides, rows = _result_geometry(x.shape, getattr(layout, "mode", PLAIN).width(layout.outputs))
+    size, strides, rows = _result_geometry(x.shape, layout.mode.width(layout.outputs))
     out = _empty_on_cpu(size, strides, x.dtype) if x.is_cpu else x.new_empty(*size)
     if rows:
         layout.multiply(packed, x, out, rows)
@@ -87,7 +86,7 @@ _library.impl("expert_gradients", _expert_gradients, "CompositeExplicitAutograd"
 
 @torch.library.register_fake("sailfin::linear", lib=_library)
 def _linear_shape(x: torch.Tensor, packed: torch.Tensor, layout: str) -> torch.Tensor:
-    return x.new_empty((*x.shape[:-1], getattr(_layouts[layout], "mode", PLAIN).width(_layouts[layout].outputs)))
+    return x.new_empty((*x.shape[:-1], _layouts[layout].mode.width(_layouts[layout].outputs)))
 
 
 @torch.library.register_fake("sailfin::input_gradient", lib=_library)
@@ -111,7 +110,7 @@ def _expert_gradients_shapes(
 
 def _save_weight(ctx: Any, inputs: tuple[torch.Tensor, torch.Tensor, str], output: torch.Tensor) -> None:
     x, packed, ctx.layout = inputs
-    ctx.save_for_backward(packed, x if getattr(_layouts[ctx.layout], "mode", PLAIN).gate else None)
+    ctx.save_for_backward(packed, x if _layouts[ctx.layout].mode.gate else None)
 
 
 def _backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None, None]:

@@ -76,6 +76,9 @@ def stack(weights: Iterable[QuantizedWeight]) -> QuantizedWeight:
 
 def unstack(weight: QuantizedWeight) -> list[QuantizedWeight]:
     """The experts of a stack, in its memory."""
+    if not isinstance(weight, QuantizedWeight) or len(weight.shape) != 3:
+        found = weight if isinstance(weight, QuantizedWeight) else type(weight).__name__
+        raise WeightError(f"unstack takes a QuantizedWeight of shape [experts, N, K], not {found}")
     return [_select_experts(weight, lambda tensor, index=index: tensor[index]) for index in range(weight.shape[0])]
 
 
@@ -151,6 +154,15 @@ def cut_outputs(weight: QuantizedWeight, rows: slice | torch.Tensor) -> Quantize
         outer_scale=outer if outer is None or outer.shape[-1] == 1 else outer[..., rows].clone(),
         bias=None if weight.bias is None else weight.bias[..., rows].clone(),
     )
+
+
+def deinterleave(weight: QuantizedWeight) -> QuantizedWeight:
+    """The even outputs and then the odd ones: gpt-oss stores each gate row beside its up row."""
+    return cut_outputs(weight, torch.arange(weight.shape[-2], device=weight.device).view(-1, 2).T.flatten())
+
+
+def interleave(weight: QuantizedWeight) -> QuantizedWeight:
+    return cut_outputs(weight, torch.arange(weight.shape[-2], device=weight.device).view(2, -1).T.flatten())
 
 
 def _cut_inputs(weight: QuantizedWeight, inputs: slice) -> QuantizedWeight:

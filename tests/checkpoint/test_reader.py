@@ -38,7 +38,7 @@ def test_samples_give_their_weights(name):
     weights = {key.removesuffix(".weight"): rows for key, rows in expected(name).items() if key.endswith(".weight")}
     assert weights
     for module, rows in weights.items():
-        if ".experts.1." in module:
+        if module not in checkpoint:
             dense = checkpoint[module.replace(".experts.1.", ".experts.")].dequantize()[1]
         else:
             dense = checkpoint[module].dequantize()

@@ -16,7 +16,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 
 import sailfin
-from sailfin.integrations.parallel import ColumnParallel, RowParallel, ShardedLinear
+from sailfin.integrations.parallel import ColumnParallel, ExpertParallel, RowParallel, ShardedLinear
 from tests.folders import GPTQ, SHARDED, act_order_copy, logits, relative_error, sample
 from tests.weights import DTYPES, KINDS, assert_matches, random_input, random_weight
 
@@ -25,6 +25,7 @@ MADE_UP = {
     "qwen2": {"num_key_value_heads": 1},
     "phi3": {},
     "gpt2": {},
+    "mixtral": {"num_local_experts": 3},
 }
 WHOLE = ColumnParallel(gather_output=True), RowParallel(split_input=True)
 
@@ -96,6 +97,30 @@ def made_up_model(mesh, folder, name, paired):
     assert (model.model.layers[0].self_attn.o_proj._before is None) == paired
 
 
+def experts_are_shared_out(mesh, folder):
+    first = sailfin.stack(random_weight(128, 96, groups=32, shuffled=True, bias=True) for _ in range(4))
+    down = sailfin.stack(random_weight(96, 64, groups=32, shuffled=True, bias=True) for _ in range(4))
+    whole = sailfin.Experts(first, down, "gelu")
+    sharded = parallelize_module(copy.deepcopy(whole), mesh, ExpertParallel())
+    assert (sharded.num_experts, sharded.local.num_experts) == (4, 2)
+    x, weights = torch.randn(7, 96, requires_grad=True), torch.rand(7, 3, requires_grad=True)
+    ids, grad = torch.randint(-1, 5, (7, 3)), torch.randn(7, 96)
+    results = [layer(x, ids, weights) for layer in (sharded, whole)]
+    for actual, wanted in zip(*([y, *torch.autograd.grad(y, (x, weights), grad)] for y in results), strict=True):
+        assert relative_error(actual.detach(), wanted.detach()) < 1e-3
+    with pytest.raises(sailfin.InputError, match=r"shards a sailfin\.Experts"):
+        parallelize_module(nn.Linear(4, 4), mesh, ExpertParallel())
+
+
+def model_with_experts(mesh, folder, name):
+    assert same_logits(mesh, sample(name)).model.layers[0].mlp.experts.local.num_experts == 2
+
+
+def experts_that_do_not_divide(mesh, folder):
+    model = same_logits(mesh, folder.parent / "mixtral", quantize="int4")
+    assert isinstance(model.model.layers[0].mlp.experts, sailfin.Experts)
+
+
 def plan_for_a_loaded_model(mesh, folder):
     model = sailfin.load(sample(GPTQ), "cpu", torch.float32)
     wanted, calls = logits(model), []
@@ -131,7 +156,10 @@ CHECKS = {
     "a cut inside the only group": partial(kernels_on, inputs=128, groups=128),
     "bias is added once": bias_is_added_once,
     "gradients pass through": gradients_pass_through,
-    **{name: partial(sample_model, name=name) for name in (GPTQ, SHARDED, "gptoss-mxfp4")},
+    **{name: partial(sample_model, name=name) for name in (GPTQ, SHARDED)},
+    "experts are shared out": experts_are_shared_out,
+    **{name: partial(model_with_experts, name=name) for name in ("gptoss-mxfp4", "gptq-4bit-qwen3moe")},
+    "experts that do not divide": experts_that_do_not_divide,
     "a model with act-order": act_order_model,
     "norms on each head": partial(made_up_model, name="qwen3", paired=True),
     "one key head": partial(made_up_model, name="qwen2", paired=False),

@@ -6,12 +6,13 @@ from dataclasses import replace
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 import sailfin
 from sailfin import Checkpoint, ConversionError, Experts, Gate, WeightError
-from sailfin.integrations.transformers import quantizer
 from sailfin.integrations.transformers.layers import LoopedExperts
 from tests.folders import (
+    SAMPLE_ROOT,
     all_tensors,
     dense_logits,
     logits,
@@ -108,11 +109,10 @@ def test_a_dense_stack_is_quantized_expert_by_expert(device, tmp_path):
 
 
 @pytest.mark.parametrize("family", ["gpt_oss", "mixtral"])
-def test_states_and_pickles_with_a_layer_for_each_expert_still_open(family, device, tmp_path, monkeypatch):
+def test_states_and_pickles_with_a_layer_for_each_expert_open(family, device, tmp_path):
     folder = sample("gptoss-mxfp4") if family == "gpt_oss" else quantized_experts(tmp_path / "a", family, GPTQ, gptq)
     model = sailfin.load(folder, device, torch.float32)
-    monkeypatch.setattr(quantizer, "gate_of", lambda original: None)
-    looped = pickle.loads(pickle.dumps(sailfin.load(folder, device, torch.float32)))
+    looped = pickle.loads(pickle.dumps(sailfin.load(folder, device, torch.float32, separate_experts=True)))
     state, emptied = looped.state_dict(), copy.deepcopy(model)
     assert "model.layers.0.mlp.experts.first.1.0.header" in state
     experts_of(emptied).to("meta").to_empty(device=device)
@@ -124,6 +124,18 @@ def test_states_and_pickles_with_a_layer_for_each_expert_still_open(family, devi
     assert_same_tensors(all_tensors(tmp_path / "looped"), all_tensors(tmp_path / "stacked"))
     with pytest.raises(WeightError, match=r"mlp\.experts: .*lacks 'header'"):
         emptied.load_state_dict({name: tensor for name, tensor in state.items() if ".first.0.0." not in name})
+
+
+@pytest.mark.parametrize("separate", [False, True])
+def test_the_first_releases_state_of_experts_loads(separate, tmp_path):
+    stored = load_file(SAMPLE_ROOT.parent / "state" / "separate_experts.safetensors")
+    *arguments, y = map(stored.pop, ("x", "ids", "weights", "y"))
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_local_experts": 2}
+    model = sailfin.load(
+        write_dense_model(tmp_path, "mixtral", **sizes), "cpu", None, "int4", separate_experts=separate
+    )
+    experts_of(model).load_state_dict(stored)
+    assert relative_error(experts_of(model)(*arguments), y) < 1e-3
 
 
 def test_generating_copying_and_replacing(device, tmp_path):

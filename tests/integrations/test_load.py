@@ -251,6 +251,8 @@ def test_a_dense_model_stays_dense(tmp_path):
     model.save_pretrained(tmp_path / "saved")
     assert not quantized_layers(model) and "quantization_config" not in config_of(tmp_path / "saved")
     assert_same_tensors(all_tensors(tmp_path / "saved"), all_tensors(source))
+    with pytest.raises(InputError, match="apply to quantized layers"):
+        sailfin.load(source, "cpu", activations="fp8")
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ from tests.weights import experts_reference
 
 peft = pytest.importorskip("peft")
 IDS = torch.arange(3, 35).view(2, 16)
+MOE = {"num_local_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64, "initializer_range": 0.1}
 
 
 def adapted(model, **options):
@@ -69,12 +70,37 @@ def test_gradients_match_the_dense_model(name, options, device):
 @pytest.mark.parametrize("family", ["mixtral", "qwen3_moe"])
 @pytest.mark.parametrize("targets", ["all-linear", ["q_proj", "v_proj"]])
 def test_gradients_pass_through_experts_and_their_routing(family, targets, device, tmp_path):
-    sizes = {"num_local_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64, "initializer_range": 0.1}
-    model = sailfin.load(write_dense_model(tmp_path, family, torch.float32, **sizes), device, quantize="int4")
+    model = sailfin.load(write_dense_model(tmp_path, family, torch.float32, **MOE), device, quantize="int4")
     wanted = gradients(adapted(dense_twin(model), init_lora_weights=False, target_modules=targets))
     actual = gradients(adapted(model, init_lora_weights=False, target_modules=targets))
     assert actual.keys() == wanted.keys() and any("q_proj" in key for key in actual)
     assert max(relative_error(actual[key], gradient) for key, gradient in wanted.items()) < 1e-2
+
+
+@pytest.mark.parametrize("family", ["mixtral", "gpt_oss"])
+def test_adapters_on_separate_experts_train_and_reload(family, tmp_path):
+    folder = write_dense_model(tmp_path / "dense", family, torch.float32, **MOE)
+    load = partial(sailfin.load, folder, "cpu", quantize="int4")
+    model = load(separate_experts=True)
+    names = [name for name, layer in model.model.named_modules(prefix="model") if isinstance(layer, sailfin.Linear)]
+    wanted = gradients(adapted(dense_twin(model), init_lora_weights=False, target_modules=names))
+    actual = gradients(model := adapted(model, init_lora_weights=False, target_modules=names))
+    assert any(".experts." in key and gradient is not None for key, gradient in actual.items())
+    assert max(relative_error(actual[key], each) for key, each in wanted.items() if each is not None) < 1e-2
+
+    model.save_pretrained(saved := tmp_path / "adapter")
+    assert torch.equal(logits(peft.PeftModel.from_pretrained(load(separate_experts=True), saved)), logits(model))
+    with pytest.raises(sailfin.InputError, match="separate_experts=True"):
+        peft.PeftModel.from_pretrained(load(), saved)
+
+
+@pytest.mark.parametrize("separate", [False, True])
+def test_an_adapter_for_dense_experts_is_refused(separate, tmp_path):
+    folder = write_dense_model(tmp_path / "dense", "mixtral", torch.float32, **MOE)
+    adapted(sailfin.load(folder, "cpu")).save_pretrained(saved := tmp_path / "adapter")
+    for attach in (peft.PeftModel.from_pretrained, lambda model, path: model.load_adapter(path)):
+        with pytest.raises(sailfin.InputError, match=r"mlp\.experts\..* no place in quantized experts"):
+            attach(sailfin.load(folder, "cpu", quantize="int4", separate_experts=separate), str(saved))
 
 
 def test_checkpointed_activations_give_the_same_gradients():

@@ -107,6 +107,7 @@ def test_states_of_version_1_still_load():
     layer = sailfin.Linear(random_weight(y.shape[1], x.shape[1]))
     layer.load_state_dict(stored)
     assert (layer(x) - y).norm() < 1e-3 * y.norm()
+    assert torch.equal(pickle.loads(STORED.with_suffix(".pickle").read_bytes())(x), layer(x))
 
 
 def _with_header(state, **changes):

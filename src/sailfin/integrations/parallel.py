@@ -11,6 +11,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor.parallel import ParallelStyle
 
 from ..errors import InputError, WeightError
+from ..gates import Gate
+from ..nn.experts import Experts
 from ..nn.linear import Linear
 from ..slicing import concat
 from ..weight import QuantizedWeight
@@ -53,15 +55,19 @@ class _Exchange(torch.autograd.Function):
         return ctx.collective(grad, ctx.mesh), None, None
 
 
-class ShardedLinear(nn.Module):
-    """One rank's part of a linear layer, between the exchanges that make it act as the whole."""
+class Sharded(nn.Module):
+    """One rank's part of a module, as `local`, between the exchanges that make it act as the whole."""
 
-    def __init__(self, local: nn.Module, mesh: DeviceMesh, before: Collective | None, after: Collective | None) -> None:
+    def __init__(self, local: nn.Module, mesh: DeviceMesh) -> None:
         super().__init__()
-        self.local, self._mesh, self._before, self._after = local, mesh, before, after
+        self.local, self._mesh = local, mesh
 
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return self._exchange(self.local(self._exchange(x, self._before)), self._after)
+    def take_over(self, module: nn.Module) -> nn.Module:
+        """`parallelize_module` drops what a style returns for a child, so the module itself has to change."""
+        hooks = {name: value for name, value in vars(module).items() if "_hook" in name}
+        module.__dict__ = vars(self.train(module.training)) | hooks
+        module.__class__ = type(self)  # type: ignore[assignment]
+        return module
 
     def _exchange(self, x: torch.Tensor, collective: Collective | None) -> torch.Tensor:
         if collective is None:
@@ -70,6 +76,26 @@ class ShardedLinear(nn.Module):
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         raise WeightError(f"{prefix.rstrip('.') or 'this layer'} holds one rank's shard: save the model unsharded")
+
+
+class ShardedLinear(Sharded):
+    def __init__(self, local: nn.Module, mesh: DeviceMesh, before: Collective | None, after: Collective | None) -> None:
+        super().__init__(local, mesh)
+        self._before, self._after = before, after
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self._exchange(self.local(self._exchange(x, self._before)), self._after)
+
+
+class ShardedExperts(Sharded):
+    def __init__(self, local: Experts, mesh: DeviceMesh) -> None:
+        super().__init__(local, mesh)
+        self.num_experts, self._first = local.num_experts * mesh.size(), local.num_experts * mesh.get_local_rank()
+
+    def forward(self, x: torch.Tensor, expert_ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+        """The ids of other ranks' experts fall outside the local stack, and add nothing."""
+        x, weights = self._exchange(x, _keep), self._exchange(weights, _keep)
+        return self._exchange(self.local(x, expert_ids - self._first, weights), _sum)
 
 
 class Style(ParallelStyle):
@@ -96,13 +122,8 @@ class Style(ParallelStyle):
         elif type(module) is nn.Linear:
             sharded = ShardedLinear(self._dense_part(module, device_mesh), device_mesh, *self.exchanges())
         else:
-            kind = f"{type(module).__module__}.{type(module).__name__}"
-            raise InputError(f"{type(self).__name__} shards a sailfin.Linear or a torch.nn.Linear, not a {kind}")
-        # `parallelize_module` drops what a style returns for a child, so the module itself has to change.
-        hooks = {name: value for name, value in vars(module).items() if "_hook" in name}
-        module.__dict__ = vars(sharded.train(module.training)) | hooks
-        module.__class__ = ShardedLinear  # type: ignore[assignment]
-        return module
+            raise _wrong_module(self, "a sailfin.Linear or a torch.nn.Linear", module)
+        return sharded.take_over(module)
 
     def _dense_part(self, dense: nn.Linear, mesh: DeviceMesh) -> nn.Linear:
         """Checkpoints leave some layers dense, and one plan should serve both kinds."""
@@ -138,6 +159,33 @@ class RowParallel(Style):
 
     def exchanges(self) -> tuple[Collective | None, Collective | None]:
         return _split if self.split_input else None, _sum
+
+
+class ExpertParallel(ParallelStyle):
+    """Each rank takes all tokens and holds an equal share of the experts. The results are summed."""
+
+    def layer(
+        self,
+        gate_up: QuantizedWeight,
+        down: QuantizedWeight,
+        mesh: DeviceMesh,
+        device: torch.device | str | None = None,
+        activation: Gate | str = "silu",
+    ) -> ShardedExperts:
+        """This rank's `Experts` on `device`, or else on the stacks'. Only its share is moved and packed."""
+        first, second = (stack.shard(0, *rank_and_size(mesh)).to(device or stack.device) for stack in (gate_up, down))
+        return ShardedExperts(Experts(first, second, activation), mesh)
+
+    def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
+        if not isinstance(module, Experts):
+            raise _wrong_module(self, "a sailfin.Experts", module)
+        return self.layer(*module.export(), device_mesh, activation=module.activation).take_over(module)
+
+
+def _wrong_module(style: ParallelStyle, wanted: str, module: nn.Module) -> InputError:
+    return InputError(
+        f"{type(style).__name__} shards {wanted}, not a {type(module).__module__}.{type(module).__name__}"
+    )
 
 
 def rank_and_size(mesh: DeviceMesh) -> tuple[int, int]:

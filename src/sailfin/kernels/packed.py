@@ -7,7 +7,7 @@ from typing import Any, Protocol, cast
 import torch
 
 from .. import bits
-from ..errors import InputError, KernelError, WeightError
+from ..errors import InputError, WeightError
 from ..state import codes_name, from_state, to_state
 from ..weight import QuantizedWeight
 from .segments import PLAIN, Granularity, Mode, Regrouping, Rows, Segmented, segment, times_power_of_two
@@ -95,8 +95,6 @@ def pack(weight: QuantizedWeight, mode: Mode = PLAIN) -> tuple[Layout, torch.Ten
     kernels = back_end(weight.device)
     segmented, exponents = segment(weight, kernels.GRANULARITY, mode)
     layout, buffer = kernels.pack(segmented)
-    if (getattr(layout, "mode", PLAIN), getattr(layout, "experts", 0)) != (mode, segmented.experts):
-        raise KernelError(f"the {weight.device.type} kernels cannot run {weight} in {mode}")
 
     plans = tuple(Regrouping.of(run, kernels.GRANULARITY) for run in weight.runs)
     rows, state = Rows.of(weight, kernels.GRANULARITY, mode), to_state(weight)

@@ -1,5 +1,7 @@
 """A mixture of experts on two quantized stacks."""
 
+from typing import cast
+
 import torch
 from torch.compiler import is_compiling
 
@@ -32,6 +34,10 @@ class Experts(torch.nn.Module):
         self.num_experts, self.out_features, self.intermediate_features = down.shape
         self.in_features = gate_up.shape[2]
         self.gate_up, self.down = PackedWeight(gate_up, Mode(Gate.of(activation))), PackedWeight(down, Mode())
+
+    @property
+    def activation(self) -> Gate:
+        return cast(Gate, self.gate_up.mode.gate)
 
     def forward(self, x: torch.Tensor, expert_ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
         """x is [..., K]; `expert_ids` and `weights` are [..., top_k]. An id outside the stack adds nothing."""

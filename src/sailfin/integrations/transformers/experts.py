@@ -11,13 +11,15 @@ import torch
 from ...errors import WeightError
 from ...gates import Gate, recognise
 from ...nn.experts import Experts
-from ...slicing import concat, cut_outputs, stack, unstack
+from ...slicing import concat, deinterleave, interleave, stack, unstack
 from ...state import from_state, to_state
 from ...weight import QuantizedWeight
+from .adapters import refuse_strays
 
 # The matrices of each projection ("first" or "down") and slot (gate and up, if apart): one stack, or every expert's.
 Parts = dict[tuple[str, int], list[QuantizedWeight]]
 _LOOPED_KEY = re.compile(r"(first|down)\.(\d+)\.(\d)\.(\w+)")
+_OWN_KEY = re.compile(rf"(gate_up|down)\.\w+|{_LOOPED_KEY.pattern}")
 
 
 class Form(NamedTuple):
@@ -60,7 +62,7 @@ class ModelExperts(Experts):
         """The matrices as the checkpoint parts them, on the host."""
         first, down = self.export()
         if self.interleaved:
-            first = cut_outputs(first, _gates_first(first).argsort())
+            first = interleave(first)
         parts = {}
         for (projection, slot), forms in self._forms.items():
             whole = (down if projection == "down" else first.shard(1, slot, len(self._forms) - 1)).to("cpu")
@@ -69,7 +71,9 @@ class ModelExperts(Experts):
         return parts
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *arguments: Any) -> None:
-        """Also takes the state of a `LoopedExperts`, which earlier releases made of every stack."""
+        """Also takes the state of a `LoopedExperts`."""
+        keys = [key for key in state_dict if key.startswith(prefix)]
+        refuse_strays(key for key in keys if not _OWN_KEY.fullmatch(key, len(prefix)))
         try:
             parts = _pop_looped_state(state_dict, prefix)
             weights = join(parts, self.interleaved, None) if parts else ()
@@ -116,7 +120,7 @@ def join(parts: Parts, interleaved: bool, device: torch.device | None) -> tuple[
     if slots.keys() != {"first", "down"}:
         raise WeightError("a stack of experts needs both of its projections")
     first = concat(slots["first"])
-    return cut_outputs(first, _gates_first(first)) if interleaved else first, concat(slots["down"])
+    return deinterleave(first) if interleaved else first, concat(slots["down"])
 
 
 def _encoding(weight: QuantizedWeight) -> tuple:
@@ -130,10 +134,6 @@ def _encoding(weight: QuantizedWeight) -> tuple:
 def _share_columns(first: QuantizedWeight, *others: QuantizedWeight) -> bool:
     pairs = [(getattr(first, name), getattr(other, name)) for other in others for name in ("order", "scale_maxima")]
     return all(a is b or (a is not None and b is not None and torch.equal(a, b)) for a, b in pairs)
-
-
-def _gates_first(weight: QuantizedWeight) -> torch.Tensor:
-    return torch.arange(weight.shape[-2], device=weight.device).view(-1, 2).T.flatten()
 
 
 def _pop_looped_state(state: dict[str, torch.Tensor], prefix: str) -> Parts:

@@ -9,8 +9,8 @@ from torch.utils._pytree import tree_map_only
 
 from ...errors import InputError
 from ...nn.linear import Linear
-from ...nn.packed import PackedWeight
 from ...weight import QuantizedWeight
+from .adapters import refuse_strays
 
 _FROZEN = (
     "a quantized layer's weight cannot be changed in place or trained. To merge an adapter, load it onto the dense "
@@ -81,16 +81,6 @@ class _DenseView(torch.Tensor):
         return func(*args, **kwargs)
 
 
-def _refuse_full_training(parent: nn.Module, name: str, child: nn.Module | None) -> None:
-    """PEFT would copy a quantized layer, find no parameters in it and train nothing. It offers no hook to say so."""
-    is_copied = type(parent).__name__ == "ModulesToSaveWrapper" and name == "original_module"
-    if is_copied and child is not None and any(isinstance(module, PackedWeight) for module in child.modules()):
-        raise InputError("modules_to_save names a quantized layer, which cannot be trained: put it in target_modules")
-
-
-nn.modules.module.register_module_module_registration_hook(_refuse_full_training)
-
-
 class Vacancy(nn.Module):
     """Holds a module's place, with no parameters, while transformers loads the rest."""
 
@@ -130,6 +120,11 @@ class LoopedExperts(nn.Module):
             y = _joined(self.down[expert], activation(_joined(self.first[expert], hidden_states[tokens])))
             total.index_add_(0, tokens, y.float() * top_k_weights[tokens, slots, None])
         return total.to(hidden_states.dtype)
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *arguments: Any) -> None:
+        children = tuple(f"{prefix}{name}." for name in self._modules)
+        refuse_strays(key for key in state_dict if key.startswith(prefix) and not key.startswith(children))
+        super()._load_from_state_dict(state_dict, prefix, *arguments)
 
 
 def _joined(layers: Any, x: torch.Tensor) -> torch.Tensor:

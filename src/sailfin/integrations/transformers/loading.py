@@ -13,7 +13,7 @@ from ...checkpoint.progress import Progress
 from ...checkpoint.reader import Checkpoint
 from ...checkpoint.recipe import Recipe
 from ...errors import CheckpointError, InputError
-from ...kernels.segments import Mode
+from ...kernels.segments import PLAIN, Mode
 from ...weight import FLOAT_DTYPES
 from .architecture import blaming, model_class, read_config, read_generation_config
 from .attention import avoid_cudnn_attention
@@ -32,6 +32,7 @@ def load(
     symmetric: bool | None = None,
     activations: str | None = None,
     batch_invariant: bool = False,
+    separate_experts: bool = False,
     attn_implementation: str | None = None,
     device_map: Mapping[str, Device] | Device | None = None,
     max_memory: Mapping[int | str, int | str] | None = None,
@@ -42,9 +43,9 @@ def load(
 
     `device` defaults to the GPU if there is one, and `dtype` to the model's own. `quantize` names a scheme for a dense
     checkpoint, which `group_size` and `symmetric` adjust; the output head then becomes int8. `activations` and
-    `batch_invariant` are those of `Linear`. `device_map` and `max_memory` spread the model over devices, as in
-    transformers. With a `mesh`, this process packs only its shard of each layer. `progress` is called with the number
-    of layers done and their total.
+    `batch_invariant` are those of `Linear`. `separate_experts` gives each expert its own layers, which are slower but
+    take adapters. `device_map` and `max_memory` spread the model over devices, as in transformers. With a `mesh`, this
+    process packs only its shard of each layer. `progress` is called with the number of layers done and their total.
     """
     if device_map is None:
         device_map = chosen_device(getattr(mesh, "device_type", None) if device is None else device)
@@ -57,8 +58,12 @@ def load(
     checkpoint = path if isinstance(path, Checkpoint) else Checkpoint(path)
     if recipe is not None:
         checkpoint.require_dense()
+    elif not checkpoint and mode != PLAIN:
+        raise InputError(f"activations and batch_invariant apply to quantized layers, and {checkpoint.folder} has none")
     config = read_config(checkpoint)
-    job = Job(recipe, progress, checkpoint=checkpoint, device_map=devices, mode=mode, mesh=mesh)
+    # Only separate layers promise that a row's bits depend on no other row.
+    stacks = not (separate_experts or batch_invariant)
+    job = Job(recipe, progress, checkpoint=checkpoint, device_map=devices, mode=mode, stacks=stacks, mesh=mesh)
     options: dict[str, Any] = {} if attn_implementation is None else {"attn_implementation": attn_implementation}
     with blaming(checkpoint.folder / CONFIG):
         model, report = model_class(config).from_pretrained(

@@ -81,10 +81,14 @@ class Placement:
                 del self.dense[name]
         if quantizing:
             self._place_tied_head()
-            if left := [key for key in self.dense if ".experts." in key and len(checkpoint.dense_shape(key)) == 3]:
+            kept = {self._targets[key][0] for key in self.dense if key in self._targets}
+            if left := sorted(name for name in kept if ".experts." in name and self._is_stack(name)):
                 logger.warning(
                     "%s and %d more stay dense: their kind of experts is not supported", left[0], len(left) - 1
                 )
+
+    def _is_stack(self, name: str) -> bool:
+        return name in self._parameters and self._parameters[name].ndim == 3
 
     def _rename(self, key: str) -> tuple[str, WeightConverter | None, int]:
         """The parameter that a stored tensor fills, the rule that reshapes it, and which of its sources it is."""
@@ -198,9 +202,14 @@ class Placement:
 
 def linear_layers(checkpoint: Checkpoint) -> list[Place]:
     """What `load` would quantize in a dense checkpoint."""
+    return placement_of(checkpoint, quantizing=True).places
+
+
+def placement_of(checkpoint: Checkpoint, quantizing: bool) -> Placement:
+    """Raises if the checkpoint lacks a weight that its model needs. Reads no tensor."""
     config = read_config(checkpoint)
     with blaming(checkpoint.folder / CONFIG), torch.device("meta"):
-        return Placement(model_class(config)(config), checkpoint, quantizing=True).places
+        return Placement(model_class(config)(config), checkpoint, quantizing)
 
 
 def missing_weights(checkpoint: Checkpoint, names: list[str]) -> CheckpointError:

@@ -21,11 +21,13 @@ from ...checkpoint.progress import Progress, tracked
 from ...checkpoint.reader import Checkpoint
 from ...checkpoint.recipe import Recipe
 from ...errors import CheckpointError
+from ...gates import Gate
 from ...kernels.segments import Mode
 from ...slicing import stack, unstack
 from ...weight import QuantizedWeight
+from .adapters import guard_load_adapter
 from .devices import DeviceMap, connect, device_of, move
-from .experts import ModelExperts, Parts, can_join, gate_of
+from .experts import ModelExperts, Parts, can_join, gate_of, join
 from .layers import LoopedExperts, ModelLinear, Vacancy
 from .placement import Place, Placement
 from .saving import Origin
@@ -52,6 +54,7 @@ class Job(QuantizationConfigMixin):
     checkpoint: Checkpoint = field(kw_only=True)
     device_map: DeviceMap = field(kw_only=True)
     mode: Mode = field(kw_only=True)
+    stacks: bool = field(kw_only=True)  # whether experts go onto `Experts` where they fit
     mesh: DeviceMesh | None = field(default=None, kw_only=True)
     recipe: Recipe | None = None
     progress: Progress | None = None
@@ -131,6 +134,7 @@ class SailfinQuantizer(HfQuantizer):
                 layer = builder.experts(vacancy.original, places) if places[0].projection else builder.layer(places[-1])
             model.set_submodule(owner, layer)
         connect(model, self._devices)
+        guard_load_adapter(model, [owner for owner, places in owners.items() if places[0].projection])
         if self._devices.keys() != {""} or job.device_map.strategy:
             model.hf_device_map = {path: "cpu" if d.type == "cpu" else d.index for path, d in self._devices.items()}
         model.eval()
@@ -151,20 +155,19 @@ class _Builder:
         with naming(place.module):
             return self.linear(self._read(place, self.device)[0])
 
-    def experts(self, original: nn.Module, places: list[Place]) -> nn.Module:
+    def experts(self, original: Any, places: list[Place]) -> nn.Module:
         places, read = sorted(places, key=lambda place: place.expert), []
         for place in places:
             with naming(place.module):
                 # Small matrices are checked on the host, and reach a GPU together.
                 read.append(self._read(place, self.device if len(place.shape) == 3 else torch.device("cpu")))
-        # Only separate layers promise that a row's bits depend on no other row.
-        if (gate := gate_of(original)) and not self.job.mode.batch_invariant:
+        if self.job.stacks and (gate := gate_of(original)):
             parts: Parts = defaultdict(list)
             for place, matrices in zip(places, read, strict=True):
                 parts[place.projection or "", place.slot] += matrices
             if can_join(parts):
                 with naming(places[0].owner):
-                    return ModelExperts(parts, *gate, self.device)
+                    return self._stacked(parts, *gate, len(original.down_proj))
 
         looped = LoopedExperts(original)
         for place, matrices in zip(places, read, strict=True):
@@ -176,6 +179,13 @@ class _Builder:
                     layer = matrix if isinstance(matrix, nn.Module) else self.linear(matrix.to(self.device))
                 looped.get_submodule(parent).add_module(name, layer)
         return looped
+
+    def _stacked(self, parts: Parts, gate: Gate, interleaved: bool, count: int) -> nn.Module:
+        if (mesh := self.job.mesh) is None or count % mesh.size():
+            return ModelExperts(parts, gate, interleaved, self.device)
+        from ..parallel import ExpertParallel
+
+        return ExpertParallel().layer(*join(parts, interleaved, None), mesh, self.device, gate)
 
     def _read(self, place: Place, device: torch.device) -> list[Any]:
         """A stored matrix or stack on `device`, or each dense matrix: quantized, or else as a torch layer."""

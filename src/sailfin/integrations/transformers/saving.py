@@ -48,7 +48,7 @@ class Origin:
 
     def stored_tensors(self, model: PreTrainedModel) -> Tensors:
         """Also puts the settings that go with them into the model's config."""
-        if any(type(module).__name__ == "ShardedLinear" for module in model.modules()):
+        if any(type(module).__name__ in ("ShardedLinear", "ShardedExperts") for module in model.modules()):
             raise ConversionError("this model holds one rank's shards: save it unsharded")
         if self._decoded:
             raise ConversionError(f"{self._decoded[0]} was decoded on loading, so it cannot be saved as it was stored")
