@@ -13,7 +13,7 @@ from ...errors import CheckpointError
 
 METHOD = "sailfin"
 # vLLM's loaders for some other families reorder rows, which they cannot do to tensors of an unknown format.
-MODEL_TYPES = ("llama", "mistral", "phi3", "qwen2", "qwen3")
+MODEL_TYPES = ("gpt_oss", "llama", "mistral", "mixtral", "phi3", "qwen2", "qwen3", "qwen3_moe")
 
 
 class SailfinConfig(QuantizationConfig):
@@ -46,6 +46,7 @@ class SailfinConfig(QuantizationConfig):
     def maybe_update_config(self, model_name: str, hf_config: Any = None, revision: str | None = None) -> None:
         """Keeps only names and settings, since vLLM pickles this object for its workers."""
         from ...checkpoint.reader import Checkpoint
+        from ..transformers.placement import placement_of
 
         if (kind := hf_config.model_type) not in MODEL_TYPES:
             raise CheckpointError(f"Sailfin's vLLM plugin runs {', '.join(MODEL_TYPES)}, not {kind}")
@@ -54,15 +55,25 @@ class SailfinConfig(QuantizationConfig):
         )
         if not checkpoint:
             raise CheckpointError(f"{model_name} has no quantized layer: run `sailfin quantize` on it first")
+        if kind == "gpt_oss" and checkpoint.format != "mxfp4":
+            raise CheckpointError(f"Sailfin's vLLM plugin runs gpt_oss in mxfp4, not in {checkpoint.format}")
+        if kind == "gpt_oss" and "lm_head.weight" not in checkpoint.dense_names:
+            raise CheckpointError(f"{model_name} stores no lm_head.weight, and vLLM ties no weights in gpt_oss")
+        placement_of(checkpoint, quantizing=False)  # In a quantized model, vLLM would leave a missing weight random.
         self._schema = checkpoint.schema
         self._parts = {module: checkpoint.part_dtypes(module) for module in checkpoint}
-        for parts in self._parts.values():
-            parts.pop("bias", None)  # vLLM loads and shards that itself.
+        for module, parts in self._parts.items():
+            if ".experts." not in module:
+                parts.pop("bias", None)  # vLLM loads and shards that itself.
         self._unused = {name.rpartition(".")[2]: checkpoint.tensors[name].dtype for name in checkpoint.activation_names}
 
     def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> Any:
+        from vllm.model_executor.layers.fused_moe import RoutedExperts
+
         from .method import SailfinMethod
 
+        if isinstance(layer, RoutedExperts):
+            return self._experts_method(layer, prefix)
         if not isinstance(layer, (LinearBase, ParallelLMHead)):
             return None
         parent, _, name = prefix.rpartition(".")
@@ -73,3 +84,12 @@ class SailfinConfig(QuantizationConfig):
         if len(sources) < len(modules):
             raise CheckpointError(f"vLLM joins {', '.join(modules)}, but only some of them are quantized")
         return SailfinMethod(self._schema, sources, self._unused)
+
+    def _experts_method(self, layer: Any, prefix: str) -> Any:
+        from .experts import GptOssExpertsMethod, SeparateExpertsMethod
+
+        if not (sources := {module: parts for module, parts in self._parts.items() if module.startswith(f"{prefix}.")}):
+            return None
+        if self._schema.name == "mxfp4":
+            return GptOssExpertsMethod(layer.moe_config)
+        return SeparateExpertsMethod(layer.moe_config, self._schema, sources, self._unused)

@@ -2,13 +2,15 @@
 
 import itertools
 from collections import ChainMap, defaultdict
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
-from vllm.model_executor.layers.linear import LinearMethodBase, QKVParallelLinear, RowParallelLinear
+from vllm import envs
+from vllm.model_executor.layers.linear import LinearMethodBase, QKVParallelLinear, ReplicatedLinear, RowParallelLinear
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
 from ...checkpoint.folder import naming
@@ -30,12 +32,8 @@ class SailfinMethod(LinearMethodBase):
         self._padding = 0
 
     def create_weights(self, layer: Any, *sizes: Any, **options: Any) -> None:
-        """The parameters stay empty: they are only addresses for vLLM's loader."""
         for part, dtype in ChainMap(*self._sources.values(), self._unused).items():
-            address: Any = nn.Parameter(torch.empty(0, dtype=dtype), requires_grad=False)
-            address.weight_loader = partial(self._receive, layer, part)
-            layer.register_parameter(part, address)
-            self._device = address.device
+            self._device = add_address(layer, part, dtype, partial(self._receive, layer, part))
 
     def _receive(self, layer: Any, part: str, address: Any, tensor: torch.Tensor, shard_id: Any = None) -> None:
         index = None if shard_id is None else layer.shard_ids.index(shard_id)
@@ -53,7 +51,7 @@ class SailfinMethod(LinearMethodBase):
         weights = [weight.to(self._device) for module in self._sources for weight in self._shards.pop(module)]
         with suppress(WeightError):  # If their types or input orders differ, each gets its own call.
             weights = [concat(weights)]
-        layer.sailfin = nn.ModuleList(map(Linear, weights))
+        layer.sailfin = nn.ModuleList(Linear(weight, batch_invariant=envs.VLLM_BATCH_INVARIANT) for weight in weights)
         if isinstance(layer, ParallelLMHead):
             self._padding = layer.num_embeddings_per_partition - weights[0].shape[0]
 
@@ -65,15 +63,26 @@ class SailfinMethod(LinearMethodBase):
         return y if bias is None else y + bias
 
 
+def add_address(layer: nn.Module, name: str, dtype: torch.dtype, receive: Callable[..., Any]) -> torch.device:
+    """An empty parameter, to which vLLM's loader brings a stored tensor. Returns the device that vLLM builds on."""
+    address: Any = nn.Parameter(torch.empty(0, dtype=dtype), requires_grad=False)
+    address.weight_loader = receive
+    layer.register_parameter(name, address)
+    return address.device
+
+
 def _own_shards(layer: Any, weight: QuantizedWeight, index: int | None) -> list[QuantizedWeight]:
     """This rank's part of one of the layer's projections, or of each if they are stored as one (`index` is None)."""
     rank, ranks = layer.tp_rank, layer.tp_size
     if isinstance(layer, ParallelLMHead):
-        _expect(weight, layer.org_vocab_size, layer.embedding_dim)
+        expect_shape(weight, layer.org_vocab_size, layer.embedding_dim)
         own = layer.shard_indices
         return [cut_outputs(weight, slice(own.org_vocab_start_index, own.org_vocab_end_index))]
+    if isinstance(layer, ReplicatedLinear):
+        expect_shape(weight, layer.output_size, layer.input_size)
+        return [weight]
     if isinstance(layer, RowParallelLinear):
-        _expect(weight, layer.output_size, layer.input_size)
+        expect_shape(weight, layer.output_size, layer.input_size)
         return [weight.shard(1, rank, ranks)]
 
     # With fewer key heads than ranks, several ranks hold the same one.
@@ -81,11 +90,11 @@ def _own_shards(layer: Any, weight: QuantizedWeight, index: int | None) -> list[
     copies = [1, *[layer.num_kv_head_replicas] * 2] if isinstance(layer, QKVParallelLinear) else [1] * len(sizes)
     stored = range(len(sizes)) if index is None else [index]
     *starts, outputs = itertools.accumulate((sizes[i] * ranks // copies[i] for i in stored), initial=0)
-    _expect(weight, outputs, layer.input_size)
+    expect_shape(weight, outputs, layer.input_size)
     firsts = {i: start + rank // copies[i] * sizes[i] for i, start in zip(stored, starts, strict=True)}
     return [cut_outputs(weight, slice(first, first + sizes[i])) for i, first in firsts.items()]
 
 
-def _expect(weight: QuantizedWeight, *shape: int) -> None:
+def expect_shape(weight: QuantizedWeight, *shape: int) -> None:
     if weight.shape != shape:
         raise CheckpointError(f"the stored matrix is {weight.shape}, but config.json describes {shape}")
