@@ -8,7 +8,7 @@ from transformers import PreTrainedTokenizerFast
 
 import sailfin
 from sailfin.integrations.transformers import text
-from tests.folders import GPTQ, logits, sample, write_dense_model
+from tests.folders import GPTQ, copy_of, edit_config, logits, sample, write_dense_model
 
 IDS = [3 + number * 7 % 250 for number in range(150)]
 TEXT = "".join(f"t{token}{' ' if token % 5 else chr(10)}" for token in IDS)
@@ -48,6 +48,14 @@ def test_figures_follow_their_definitions(evaluate, dense, device):
     assert code == 0 and json.loads(out) == pytest.approx(wanted, rel=1e-3)
 
 
+@pytest.mark.parametrize("activations", ["fp8", "int8"])
+def test_activations_apply_to_the_model_and_not_to_the_reference(evaluate, activations, device, tmp_path):
+    edit_config(folder := copy_of(GPTQ, tmp_path), max_position_embeddings=512)
+    options = ["--activations", activations, "--against", folder, "--device", device, "--dtype", "float32", "--json"]
+    figures = json.loads(evaluate(*options, content=TEXT * 2, model=folder)[1])
+    assert figures["tokens"] == 299 and 1e-7 < figures["kl_divergence"] < 1e-2
+
+
 def test_a_model_does_not_diverge_from_itself(evaluate):
     code, out, _ = evaluate("--against", sample(GPTQ), "--max-tokens", 20, model=sample(GPTQ))
     lines = dict(map(str.strip, line.split(":")) for line in out.splitlines())
@@ -67,9 +75,10 @@ def test_a_file_from_windows_gives_the_same_figures(evaluate):
         (TEXT.encode("utf-16-le"), [], "NUL bytes"),
         (TEXT, ["--context", 129], "holds 128"),
         (TEXT, ["--group-size", 32], "only together with a scheme"),
+        (TEXT, ["--quantize", "int8", "--activations", "fp8"], "more than 256 tokens"),
         (TEXT, ["--text", "absent.txt"], "absent.txt"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_bad_input_is_named(evaluate, content, options, message):
     code, out, err = evaluate(*options, content=content)

@@ -48,6 +48,7 @@ def evaluate(
         from ..integrations.transformers.loading import load
         from ..integrations.transformers.scoring import Scorer
         from ..integrations.transformers.text import opening, read_pieces, tokenize
+        from ..kernels.eight_bit import FEWEST_ROWS
 
     quiet_libraries()
     # A bad file fails before the wait. A pipe can be read only once.
@@ -75,6 +76,8 @@ def evaluate(
     with progress_bar("scoring") as progress:
         count = 0
         while window := list(itertools.islice(tokens, scorer.context - len(start))):
+            if activations and not count and len(start) + len(window) <= FEWEST_ROWS:
+                raise InputError(f"--activations applies only to windows of more than {FEWEST_ROWS} tokens")
             scorer.add(start + [token.id for token in window])
             count += len(window)
             if max_tokens:
