@@ -71,9 +71,9 @@ def test_ragged_experts_with_repeated_and_absent_ids(isa, tokens, dtype):
     assert not layer(x, torch.full_like(ids, -1), weights).any()
 
 
-def test_few_tokens_can_fill_an_experts_tile():
+def test_few_tokens_can_fill_an_experts_tiles(isa):
     first, down = stacks(6, 100, 41)
-    x, ids, weights = torch.randn(2, 100), torch.full((2, 3), 4), torch.rand(2, 3)
+    x, ids, weights = torch.randn(2, 100), torch.tensor([[4] * 6, [4] * 5 + [0]]), torch.rand(2, 6)
     assert_close(Experts(first, down)(x, ids, weights), routed(first, down, x, ids, weights))
 
 

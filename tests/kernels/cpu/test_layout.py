@@ -48,3 +48,10 @@ def test_too_many_inputs_are_refused(monkeypatch):
     monkeypatch.setattr(layout, "MOST_COLUMNS", 128)
     with pytest.raises(KernelError, match="at most 128 inputs, not 256"):
         Linear(random_weight(32, 256))
+
+
+@pytest.mark.parametrize("size", [1, layout.HUGE_PAGE, 2 * layout.HUGE_PAGE + 4099])
+def test_buffers_start_on_a_cache_line_and_hold_nothing_more(size):
+    buffer = layout._zeroed_bytes(size)
+    assert buffer.untyped_storage().nbytes() == size and buffer.data_ptr() % 64 == 0
+    assert not buffer.any() and buffer.fill_(1).all()

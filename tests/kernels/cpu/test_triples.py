@@ -1,11 +1,13 @@
 """The form that x takes for int4 in layers of many outputs, where the CPU multiplies fours of bytes."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
 from sailfin import Linear, QuantizedWeight
 from tests.kernels.cpu.inputs import awkward_rows
-from tests.weights import DTYPES, assert_matches, make_run, random_weight, reference
+from tests.weights import DTYPES, assert_matches, make_run, random_weight, reference, weight_of_runs
 
 pytestmark = pytest.mark.parametrize("isa", ["avx512_triples", "avxvnni_triples"], indirect=True)
 groups = pytest.mark.parametrize(("group", "zeros"), [(32, None), (32, "int"), (16, "float"), (128, None)])
@@ -54,3 +56,24 @@ def test_the_longest_span_of_extremes_does_not_overflow(isa):
     x = torch.tensor([1.98, 1.9999999, 1.0000001, -1.0, -1.9999999])[:, None].repeat(1, 384)
     x[:, 128:] *= 1e-6  # which gives the first span a fourth byte
     assert_matches(Linear(weight)(x), weight, x)
+
+
+@pytest.mark.parametrize("size", [30, 1000])
+def test_outliers_that_meet_stored_zero_points(isa, size):
+    weight, x = random_weight(512, 512, "int4", 32, zeros="int"), torch.randn(8, 512)
+    codes = weight.runs[0].unpacked()
+    codes[:, ::16] = weight.zeros.repeat_interleave(2, 1)
+    weight = replace(weight, runs=(make_run("int4", codes, 32),))
+    x[:, ::16] *= size
+    for row, y in zip(x, Linear(weight)(x), strict=True):
+        assert_matches(y, weight, row)
+
+
+@pytest.mark.parametrize("size", [100, 1000, 10_000])
+def test_many_outliers_do_not_raise_the_noise_that_is_allowed(isa, size):
+    codes = torch.randint(16, (512, 1024))
+    codes[:, ::10] = 8
+    weight, x = weight_of_runs([make_run("int4", codes, 32)]), torch.randn(32, 1024)
+    x[:, ::10] *= size
+    expected = reference(weight, x)
+    assert ((Linear(weight)(x) - expected).norm(dim=1) / expected.norm(dim=1)).max() < 6e-4

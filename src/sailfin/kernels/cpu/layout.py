@@ -1,6 +1,8 @@
 """A weight as the CPU kernels read it: one buffer of sections, each a stream that runs panel after panel."""
 
+import contextlib
 import math
+import mmap
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -19,6 +21,7 @@ from .spans import HEADER_BYTES, LONGEST_SPAN, SPAN, Variant
 from .tiles import TILE_ROWS
 from .vectors import CACHE_LINE
 
+HUGE_PAGE = 2 << 20
 MOST_COLUMNS = 1 << 23  # the kernels' offsets and sums of exponents have 32 bits
 LEAST_SHORT_FORM_OUTPUTS = 256  # where the faster products have paid for turning x into ratios or triples
 
@@ -250,9 +253,16 @@ class Layout:
 
 
 def _zeroed_bytes(size: int) -> torch.Tensor:
-    """From NumPy, which unlike torch asks for huge pages: they fill faster, and stream 5 to 15% faster."""
-    room = np.zeros(size + CACHE_LINE, np.uint8)
-    return torch.from_numpy(room[-room.ctypes.data % CACHE_LINE :][:size])
+    """On as many huge pages as it fills, which torch does not ask for: they fill faster, and stream 5 to 15% faster."""
+    if size < HUGE_PAGE or not hasattr(mmap, "MADV_HUGEPAGE"):
+        return torch.zeros(size, dtype=torch.uint8, device="cpu")
+    memory = mmap.mmap(-1, size + HUGE_PAGE, mmap.MAP_PRIVATE)
+    room = np.frombuffer(memory, np.uint8)
+    start = -room.ctypes.data % HUGE_PAGE
+    with contextlib.suppress(OSError):  # a kernel without them
+        memory.madvise(mmap.MADV_NOHUGEPAGE)
+        memory.madvise(mmap.MADV_HUGEPAGE, start, size - size % HUGE_PAGE)
+    return torch.from_numpy(room[start : start + size])
 
 
 def _narrowest(table: torch.Tensor | None, *dtypes: torch.dtype) -> torch.dtype | None:

@@ -73,7 +73,10 @@ def normalise(target: Target, code: Code, x: Value, dtype: Value, inputs: Value,
     count = nonzero.value.reduce("add").max(1)
     logarithm = (logarithms.value.to(I64).total() << LOGARITHM_SHIFT) // count.to(I64) - (exponent - 127 << 23).to(I64)
     mean = logarithm.max(127 - 60 << 23).min(129 << 23).to(I32).view(F32)
-    (summary.address() + 4).store((mean * mean * count.to(F32)).min(squares.value.total() * GAUSSIAN_SHARE))
+    most = (squares.value.total() * GAUSSIAN_SHARE).view(I32)
+    typical = (mean * mean * count.to(F32)).view(I32).min(most)
+    # Outliers lift even a geometric mean. An eighth root of the gap undoes that for up to a tenth of the inputs.
+    (summary.address() + 4).store((typical - (most - typical >> 3)).max(0))
 
 
 def finish(

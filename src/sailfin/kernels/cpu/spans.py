@@ -1,7 +1,7 @@
 """The spans that every emitter walks, and the variants of their code.
 
-A span is up to 128 inputs of one group, and x has one step in it, so its
-products add up exactly in 32 bits and only then meet the scale and the zero point.
+A span is up to 128 inputs of one group, and x has one step in it, so its products add up exactly in 32 bits and only
+then meet the scale and the zero point.
 """
 
 from collections.abc import Iterator
@@ -70,7 +70,7 @@ class Variant:
     @property
     def lookahead(self) -> int:
         """How many bytes ahead to prefetch in each strand. Wider vectors go through a panel sooner."""
-        return 512 * self.coding.strand // (PANEL // self.coding.strand)
+        return 3072 if self.coding.strand == 16 else 1024
 
     def blocks(self, spans: Value, index: Value) -> Value | int:
         return 1 if self.small_group else span_field(spans, index, "blocks")

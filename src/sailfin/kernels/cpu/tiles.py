@@ -144,15 +144,13 @@ class _Span:
             else:
                 self._add_products(planes, x, words, other_work)
         list(other_work)
-
-        def merged(cell: Cell) -> Value:
-            parts = [(plane[cell].value, shift) for plane, shift in zip(planes, tile.shifts, strict=True)]
-            moved = [
-                part << shift if shift > 0 else part.shift_in_sign(-shift) if shift else part for part, shift in parts
-            ]
-            return functools.reduce(operator.add, moved)
-
-        return {cell: Variable(merged(cell)) for cell in tile.cells}
+        totals = planes[tile.shifts.index(0)]
+        for (plane, shift), cell in itertools.product(zip(planes, tile.shifts, strict=True), tile.cells):
+            if shift:
+                totals[cell].value += (
+                    plane[cell].value << shift if shift > 0 else plane[cell].value.shift_in_sign(-shift)
+                )
+        return totals
 
     def add_fourth_bytes(self, products: _Products) -> None:
         """If any row has them. The sums then count in 256ths."""
@@ -172,10 +170,8 @@ class _Span:
         """Gives each block of every row, and of the codes."""
         with self.tile.code.loop(self.blocks) as block:
             x = [header + HEADER_BYTES + block * self.variant.block_bytes for header in self.headers]
-            yield (
-                x,
-                {n: words + block * self.coding.strand_bytes(self.variant.block) for n, words in self.columns.items()},
-            )
+            offset = block * self.coding.strand_bytes(self.variant.block)
+            yield x, {n: words + offset for n, words in self.columns.items()}
 
     def _add_products(self, planes: list[Sums], x: list[Address], words: Columns, other_work: Iterator[None]) -> None:
         """Each step decodes one code from every slot, and multiplies it into every row."""

@@ -14,7 +14,7 @@ MASKED_SHIFTS = (4, 0, -4)  # what `masked_factors` leaves to be done
 
 
 def factors(codes: Value, plane: int) -> Value:
-    """What multiplies `a`, `b`, `c` or `d`."""
+    """What multiplies `a`, `b` or `c`."""
     halves = codes.view(I16)
     return {0: halves << 4 & 0xF0F0, 2: halves >> 4 & 0x0F0F}.get(plane, codes)
 
