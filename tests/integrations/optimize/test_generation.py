@@ -1,6 +1,7 @@
 import copy
 import functools
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -190,6 +191,20 @@ def test_memory_follows_the_tokens_made_and_not_the_limit(device):
     assert keys.untyped_storage().nbytes() < 3 * 2 * 600 * 16 * 4
 
 
+def test_a_growing_cache_is_never_held_twice(device, little_room, monkeypatch):
+    buffers, most, make = [], [], context.History
+
+    def noting(keys, *others):
+        most.append(sum(buffer() is not None for buffer in buffers))
+        buffers.append(weakref.ref(keys.untyped_storage()))
+        return make(keys, *others)
+
+    monkeypatch.setattr(context, "History", noting)
+    generate(pair("llama", device, num_hidden_layers=4)[1], max_new_tokens=14, return_dict_in_generate=False)
+    assert max(most) == 4
+    assert not any(buffer() for buffer in buffers)
+
+
 @pytest.mark.parametrize("path", ["", "model.layers.0", "model.layers.1.mlp.up_proj", "model.layers.1.mlp.act_fn"])
 def test_hooks_run_for_every_token_until_they_are_removed(device, path, counts):
     model, optimized = pair("llama", device)
@@ -258,6 +273,18 @@ def test_adapters(device, optimize_first, counts):
         each.train()(**prompts(device)).logits.square().mean().backward()
         gradients.append(torch.cat([p.grad.flatten() for p in each.parameters() if p.requires_grad]))
     assert_close(*gradients)
+
+
+@pytest.mark.parametrize("method", ["PromptTuningConfig", "PrefixTuningConfig"])
+@pytest.mark.filterwarnings("ignore:Position ids")
+def test_learned_prompts(method):
+    peft = pytest.importorskip("peft")
+
+    def adapted(model):
+        torch.manual_seed(0)
+        return peft.get_peft_model(model, getattr(peft, method)(task_type="CAUSAL_LM", num_virtual_tokens=3)).eval()
+
+    assert_generates_alike(*map(adapted, pair()))
 
 
 def test_threads_share_a_model(device):

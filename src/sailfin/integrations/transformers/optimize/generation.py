@@ -103,6 +103,7 @@ class Forward(Override):
         self._on_blocks = self._build_blocks()
         self._context: Context | None = None
         self._lane: graphs.Lane | None = None
+        self._options: dict[str, Any] = {}
         self._graph: graphs.Graph | None = None
         self._started: graphs.Graph | None = None
         self._guesses = True
@@ -111,7 +112,8 @@ class Forward(Override):
     def close(self) -> None:
         if self._started is not None:
             self._started.finish()
-        self._context = self._graph = self._started = None
+        self._started = None
+        self._leave()
         if self._lane is not None:
             self._lane.give_back()
 
@@ -125,7 +127,7 @@ class Forward(Override):
         if logits is not None:
             return CausalLMOutputWithPast(logits=logits, **{CACHE: inputs[CACHE]})
         if self._context is not None and inputs.get(CACHE) is self._context.cache:
-            self._context = self._graph = None
+            self._leave()
             self._interrupted = True
         return (self._on_blocks if is_plain and self._on_blocks else self.__wrapped__)(*arguments, **inputs)
 
@@ -193,7 +195,7 @@ class Forward(Override):
         """Whether a step can run on this cache, which then has a context."""
         if self._context is not None and self._context.follows(cache):
             return True
-        self._context = self._graph = None
+        self._leave()
         if not is_ordinary(cache) or {layer.keys.device for layer in cache.layers} != {self._device}:
             return False
         self._key = *self._kind, self._plan is None, len(cache.layers[0].keys)
@@ -213,6 +215,10 @@ class Forward(Override):
         # transformers passes on a mask of four axes as it is, and blocks read the context's.
         self._options = {"attention_mask": context.mask[:, None, None], "use_cache": False, "sailfin_attend": attend}
         return True
+
+    def _leave(self) -> None:
+        """Lets go of the buffers, so that each is freed as soon as the cache has moved out of it."""
+        self._context, self._graph, self._options = None, None, {}
 
     def _fits_blocks(self, cache: Any) -> bool:
         config, blocks = self.module.config, self._plan.blocks if self._plan else []
