@@ -3,6 +3,7 @@
 import argparse
 import functools
 import gc
+import itertools
 import statistics
 import tempfile
 import time
@@ -21,8 +22,17 @@ from .synthetic import SHAPES, llama_config, write_gptq
 
 LAYERS = ("Sailfin", "Marlin", "Humming", "bfloat16")
 BATCH, LONG_PROMPT, REPEATS = 16, 2048, 3
-HEADER = ("layers", "tokens/s", f"at batch {BATCH}", "first token, ms", f"after {LONG_PROMPT}, ms", "peak GB")
-BETTER = max, max, min, min, min
+SAMPLING = {"do_sample": True, "temperature": 0.6, "top_k": 50, "top_p": 0.9}
+HEADER = (
+    "layers",
+    "tokens/s",
+    "sampling",
+    f"at batch {BATCH}",
+    "first token, ms",
+    f"after {LONG_PROMPT}, ms",
+    "peak GB",
+)
+BETTER = max, max, max, min, min, min
 
 
 class TokenClock:
@@ -59,6 +69,10 @@ def peer_layers(model: Any, contender: gpu_peers.Contender) -> Iterator[bool]:
         return [block.self_attn.q_proj.joined, block.self_attn.o_proj, block.mlp.up_proj.joined, block.mlp.down_proj]
 
     packed = [contender(layer.export(), model.dtype)[:1] for layer in products(model.model.layers[0])]
+    for layer, run in zip(products(model.model.layers[0]), itertools.chain(*packed), strict=False):
+        for tokens in (1, BATCH):  # A peer's one-time work must not count against graphing it.
+            run(torch.zeros(tokens, layer.in_features, dtype=model.dtype, device=model.device))
+    model.generate.verdicts.clear()
     ours = {block: products(block) for block in model.model.layers if all(packed)}
     for block, (qkv, _, gate_up, _) in ours.items():
         peers = [PeerLayer(original, gated=index == 2).eval() for index, (original,) in enumerate(packed)]
@@ -79,22 +93,22 @@ def timed(step: str) -> Iterator[None]:
     print(f"{step:<28}{time.perf_counter() - start:7.2f} s", flush=True)
 
 
-def generate(model: Any, batch: int, prompt_tokens: int, new_tokens: int) -> list[float]:
+def generate(model: Any, batch: int, prompt_tokens: int, new_tokens: int, **choice: Any) -> list[float]:
     """When the call began, and when each token arrived."""
     prompt, clock = torch.randint(model.config.vocab_size, (batch, prompt_tokens), device=model.device), TokenClock()
     options = {"attention_mask": torch.ones_like(prompt), "eos_token_id": None, "pad_token_id": 0, "streamer": clock}
     start = time.perf_counter()
     with torch.inference_mode():
-        model.generate(prompt, max_new_tokens=new_tokens, do_sample=False, **options)
+        model.generate(prompt, max_new_tokens=new_tokens, **options | choice)
     return [start, *clock.times[1:]]
 
 
 def measure(model: Any, prompt_tokens: int, new_tokens: int) -> list[float]:
     """Medians of whole calls, after one that compiles. A speed counts all but the first token, and so the capture."""
 
-    def medians(batch: int, prompt: int, new: int) -> tuple[float, float]:
-        generate(model, batch, prompt, min(new, 3))
-        runs = [generate(model, batch, prompt, new) for _ in range(REPEATS)]
+    def medians(batch: int, prompt: int, new: int, **choice: Any) -> tuple[float, float]:
+        generate(model, batch, prompt, min(new, 3), **choice)
+        runs = [generate(model, batch, prompt, new, **choice) for _ in range(REPEATS)]
         speeds = [batch * (new - 1) / (times[-1] - times[1]) if new > 1 else 0 for times in runs]
         return statistics.median(speeds), statistics.median(1e3 * (times[1] - times[0]) for times in runs)
 
@@ -103,7 +117,10 @@ def measure(model: Any, prompt_tokens: int, new_tokens: int) -> list[float]:
         torch.cuda.reset_peak_memory_stats()
     speed, first = medians(1, prompt_tokens, new_tokens)
     peak = torch.cuda.max_memory_allocated() / 1e9 if on_gpu else torch.nan
-    return [speed, medians(BATCH, prompt_tokens, new_tokens)[0], first, medians(1, LONG_PROMPT, 1)[1], peak]
+    sampling, batched = medians(1, prompt_tokens, new_tokens, **SAMPLING), medians(BATCH, prompt_tokens, new_tokens)
+    if not all(model.generate.verdicts.values()):
+        raise SystemExit("some steps ran without a CUDA graph, so the figures would not be comparable")
+    return [speed, sampling[0], batched[0], first, medians(1, LONG_PROMPT, 1)[1], peak]
 
 
 def last_logits(model: Any) -> torch.Tensor:

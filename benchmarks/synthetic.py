@@ -10,6 +10,7 @@ from safetensors.torch import save_file
 GROUP_SIZE = 128
 SHAPES = {
     "llama-3-8b": {"hidden": 4096, "intermediate": 14336, "heads": 32, "kv_heads": 8, "layers": 32, "vocab": 128256},
+    "llama-3.2-1b": {"hidden": 2048, "intermediate": 8192, "heads": 32, "kv_heads": 8, "layers": 16, "vocab": 128256},
     "tiny": {"hidden": 256, "intermediate": 512, "heads": 4, "kv_heads": 2, "layers": 2, "vocab": 512},
 }
 

@@ -365,6 +365,14 @@ def test_guidance_keeps_one_graph(device, mock_graphs, counts):
     assert (counts["contexts"], counts["graphs"]) == (1, 1)
 
 
+def test_what_a_graph_cannot_hold():
+    aten, host, away = torch.ops.aten, torch.ones(2), torch.ones(2, device="meta")
+    assert graphs._needs_host(aten._to_copy.default, [host], [away])
+    assert graphs._needs_host(aten._local_scalar_dense.default, [away], [1.0])
+    assert not graphs._needs_host(aten.mul.Tensor, [away, host[0]], [away])
+    assert not graphs._needs_host(torch.ops.sailfin.linear.default, [away, host], [away])
+
+
 @pytest.mark.gpu
 def test_a_step_that_waits_for_the_gpu_is_not_captured(counts):
     assert_generates_alike(*pair("olmo2", "cuda", rope_parameters=DYNAMIC), do_sample=True)
@@ -388,7 +396,7 @@ def test_a_capture_that_fails_does_no_harm(caplog):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("on_cpu", ["model.layers.1", "model.embed_tokens", "lm_head"])
+@pytest.mark.parametrize("on_cpu", ["model.layers.0", "model.embed_tokens", "lm_head"])
 def test_a_model_on_several_devices(on_cpu):
     model = sailfin.load(folders.sample(folders.GPTQ), dtype=torch.float32, device_map={"": "cuda", on_cpu: "cpu"})
     assert_generates_alike(model, sailfin.optimize(copy.deepcopy(model)), eos_token_id=None, pad_token_id=0)

@@ -111,7 +111,8 @@ def _needs_host(func: Any, inputs: list, outputs: list) -> bool:
     name, devices = func.overloadpacket.__name__, {tensor.device for tensor in tensors}
     if "c10d" in func.namespace:
         return True
-    if all(device.type == "cpu" for device in devices):
+    # Other libraries' operators take settings in host tensors.
+    if func.namespace != "aten" or all(device.type == "cpu" for device in devices):
         return False
     if len(devices) > 1:  # A number on the host goes into a kernel's arguments; anything else is copied.
         return "copy" in name or len({tensor.device for tensor in tensors if tensor.ndim or not tensor.is_cpu}) > 1
