@@ -90,12 +90,27 @@ def show(title: str, header: Iterable[str], rows: Iterable[Iterable[Any]]) -> No
     report.show(f"{title}, on {torch.get_num_threads()} thread(s)", header, rows)
 
 
+def kinds_of_x(count: int, inputs: int) -> dict[str, torch.Tensor]:
+    """The last has tails as heavy as those of the input of a model's down projections."""
+    x, outliers = torch.randn(count, inputs), torch.arange(inputs) % 97 == 0
+    kinds = {"Gaussian x": x, "1% of channels 100x": x.where(~outliers, 100 * x), "1000x": x.where(~outliers, 1000 * x)}
+    return kinds | {"gated": x * torch.nn.functional.silu(torch.randn_like(x))}
+
+
 def compare_errors(contenders: dict[str, Any]) -> None:
-    weight, x = weight_of("int4", 256, 4096, symmetric=True), torch.randn(8, 4096)
-    inputs = [x * torch.where(torch.arange(4096) % 97 == 0, size, 1) for size in (1, 100, 1000)]
+    weight, inputs = weight_of("int4", 256, 4096, symmetric=True), kinds_of_x(8, 4096)
     binds = {name: make(weight, 1) for name, make in contenders.items()}
-    rows = [[name, *(f"{error(bind, weight, x):.1e}" for x in inputs)] for name, bind in binds.items()]
-    show("Relative error against float64", ["", "Gaussian x", "1% of channels 100x", "1000x"], rows)
+    rows = [[name, *(f"{error(bind, weight, x):.1e}" for x in inputs.values())] for name, bind in binds.items()]
+    show("Relative error against float64", ["", *inputs], rows)
+
+
+def compare_inputs(shape: tuple[int, int], rounds: int) -> None:
+    """Rows that need more bits take longer."""
+    layer, inputs, rows = sailfin.Linear(weight_of("int4", *shape, symmetric=True)), kinds_of_x(16, shape[1]), []
+    for dtype in (torch.float32, torch.bfloat16):
+        times = best_times({name: functools.partial(layer, x.to(dtype)) for name, x in inputs.items()}, 2 * rounds)
+        rows.append([dtype, *(f"{seconds / times['Gaussian x']:.2f}" for seconds in times.values())])
+    show("int4 at 16 tokens: time over that for Gaussian x", ["", *inputs], rows)
 
 
 def compare_peers(shapes: list[tuple[int, int]], tokens: list[int], rounds: int) -> None:
@@ -107,7 +122,7 @@ def compare_peers(shapes: list[tuple[int, int]], tokens: list[int], rounds: int)
         built = functools.cache(functools.partial(build, contenders | READERS, weight))
         for count in tokens:
             layers = built(copies_of(weight) if count <= 4 else 1)
-            times = layer_times(layers, torch.randn(count, inputs), rounds)
+            times = layer_times(layers, torch.randn(count, inputs), rounds * (1 + (count <= 4)))
             if levels := [times.pop(name) for name in list(times) if name.startswith("ONNX")]:
                 times["ONNX Runtime, fastest level"] = min(levels)
             ours, share = times[OURS], bandwidth_share(times)
@@ -187,13 +202,15 @@ def shape_of(text: str) -> tuple[int, int]:
 
 
 def main(arguments: list[str] | None = None) -> None:
-    parts = ["peers", "types", "paths", "call"]
+    parts = ["peers", "inputs", "types", "paths", "call"]
     parser = argparse.ArgumentParser(description=__doc__, epilog=cpu_peers.HOW_TO_ADD)
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
     parser.add_argument("--shapes", nargs="+", type=shape_of, metavar="NxK", help="to compare with the peers on")
     parser.add_argument("--tokens", nargs="+", type=int, default=TOKENS, help="likewise")
     parser.add_argument("--threads", nargs="+", type=int, help="default: 1 and 2")
-    parser.add_argument("--rounds", type=int, help="the best of this many counts; default: 5")
+    parser.add_argument(
+        "--rounds", type=int, help="the best of this many counts, or twice as many from memory; default: 5"
+    )
     parser.add_argument("--quick", action="store_true", help="one thread, two rounds and fewer cases")
     options = parser.parse_args(arguments)
     quick, rounds = options.quick, options.rounds or (2 if options.quick else 5)
@@ -204,6 +221,8 @@ def main(arguments: list[str] | None = None) -> None:
         torch.set_num_threads(threads)
         if "peers" in options.only:
             compare_peers(options.shapes or (SHAPES[0:3:2] if quick else SHAPES), options.tokens, rounds)
+        if "inputs" in options.only:
+            compare_inputs(SHAPES[0], rounds)
         if "types" in options.only:
             compare_types(["int3", "int4", "int8", "mxfp4", "fp8"] if quick else SCHEMES, SHAPES[: 2 - quick], rounds)
         if "paths" in options.only:
