@@ -13,6 +13,14 @@ def joined(weights):
     return torch.cat([weight.dequantize() for weight in weights], -2)
 
 
+def test_joining_works_under_autocast():
+    weight = random_weight(16, 64, bias=True)
+    with torch.autocast("cpu", torch.bfloat16):
+        results = sailfin.concat([weight, weight]).shard(0, 1, 2), sailfin.unstack(sailfin.stack([weight, weight]))[1]
+    for result in results:
+        assert_same_weight(result, weight)
+
+
 def test_shards_of_any_weight_are_its_slices(device):
     for weight in (varied_weight(seed).to(device) for seed in range(60)):
         dense = weight.dequantize()

@@ -291,4 +291,5 @@ def _all_equal(tensors: list[torch.Tensor | None]) -> bool:
 
 def _join(tensors: list[torch.Tensor], dim: int) -> torch.Tensor:
     """In float32, which holds every table's type, if their types differ."""
-    return torch.cat(tensors if len({t.dtype for t in tensors}) == 1 else [t.float() for t in tensors], dim)
+    with torch.autocast("cpu", enabled=False):  # which refuses every 16- and 8-bit type but its own
+        return torch.cat(tensors if len({t.dtype for t in tensors}) == 1 else [t.float() for t in tensors], dim)
