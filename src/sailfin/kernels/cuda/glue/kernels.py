@@ -136,7 +136,7 @@ def attention_kernel(
     row, channel = tl.arange(0, V.rows)[:, None], tl.arange(0, V.channels)[None, :]
     if V.heads.has_sinks:
         member = tl.arange(0, V.rows)
-        sink = tl.load(sinks + head * group + member, (member < group) & (split == 0), other=-INFINITY)
+        sink = tl.load(sinks + head * group + member, member < tl.where(split == 0, group, 0), other=-INFINITY)
     # Every row loads what all share, so that the loads have one layout, and none waits for an exchange of another.
     wanted, everyone = (row < group) & (channel < size), row * 0
     query_gains = _with_partners(query_norm + everyone, wanted, V) if V.normalises else ()
@@ -205,7 +205,8 @@ def merge_kernel(parts: tl.tensor, out: tl.tensor, splits: tl.tensor, V: tl.cons
         for index in tl.static_range(MERGED):
             at, wanted = part + index * V.part_floats, index < splits
             own_peak = tl.load(at + size, wanted, other=LOWEST)
-            loaded += ((own_peak, _floats(at + size + 1, wanted), _floats(at + channel, wanted & inside)),)
+            own_sums = _floats(at + channel, channel < tl.where(wanted, size, 0))
+            loaded += ((own_peak, _floats(at + size + 1, wanted), own_sums),)
         part, splits, higher = part + MERGED * V.part_floats, splits - MERGED, peak
         for index in tl.static_range(MERGED):
             higher = tl.maximum(higher, loaded[index][0])
