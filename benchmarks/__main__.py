@@ -3,7 +3,7 @@
 import importlib
 import sys
 
-NAMES = ("gpu", "cpu", "model", "formats", "convert")
+NAMES = ("gpu", "experts", "chat", "cpu", "model", "formats", "convert")
 
 if __name__ == "__main__":
     if len(sys.argv) < 2 or sys.argv[1] not in NAMES:

@@ -1,6 +1,7 @@
 """Times `sailfin.Linear` on a GPU beside the peers that are installed and the hardware's limit."""
 
 import argparse
+import functools
 import itertools
 import json
 import multiprocessing
@@ -23,6 +24,7 @@ TOKENS = [1, 4, 16, 32, 64, 128, 256, 1024, 4096]
 BANDS = ((1, 4), (5, 64), (65, 256), (257, 2**31), (1, 2**31))
 MODES = ("back to back", "with a kernel between calls")
 ERROR_LIMITS = {"float16": 1e-3, "bfloat16": 5e-3}
+EIGHT_BIT_LIMIT = 5e-2
 REPLAYS = 9
 
 
@@ -87,7 +89,13 @@ def build(name: str, contender: Contender, weight: sailfin.QuantizedWeight, dtyp
 
 
 def contenders(options: argparse.Namespace) -> list[tuple[str, Contender]]:
-    return [("Sailfin", ours), *(peer for peer in PEERS if peer[0] in options.peers)]
+    mode = {"activations": options.activations, "batch_invariant": options.batch_invariant}
+    found = [("Sailfin", functools.partial(ours, **mode))]
+    for name, make in PEERS:
+        if name in options.peers:
+            eight_bit = name == "Humming" and options.activations
+            found.append((name, functools.partial(make, activations=options.activations) if eight_bit else make))
+    return found + [("default", ours)] * any(mode.values())
 
 
 def measure(kind: str, shape: str, options: argparse.Namespace, stream: torch.cuda.Stream) -> Iterator[Cell]:
@@ -98,7 +106,8 @@ def measure(kind: str, shape: str, options: argparse.Namespace, stream: torch.cu
     for tokens in options.tokens:
         x = torch.randn(tokens, k, dtype=dtype, device="cuda")
         expected = x.float() @ dense.t()
-        right = [item for item in built if is_right(item[0], item[1][0], x, expected, ERROR_LIMITS[options.dtype])]
+        most_error = EIGHT_BIT_LIMIT if options.activations else ERROR_LIMITS[options.dtype]
+        right = [item for item in built if is_right(item[0], item[1][0], x, expected, most_error)]
         limit = max(weight.nbytes / options.terabytes, 2 * tokens * n * k / options.teraflops) / 1e6
         for mode in MODES[: 1 if options.back_to_back else 2]:
             torch.cuda.synchronize()
@@ -125,7 +134,7 @@ def compile_ahead(job: tuple[str, str, int, argparse.Namespace]) -> None:
 
 def over_ours(cell: Cell) -> dict[str, float]:
     ratios = {name: value / cell.microseconds["Sailfin"] for name, value in cell.microseconds.items()}
-    peers = [ratio for name, ratio in ratios.items() if name not in ("Sailfin", "limit")]
+    peers = [ratio for name, ratio in ratios.items() if name not in ("Sailfin", "default", "limit")]
     del ratios["Sailfin"]
     return ratios | ({"best peer": min(peers)} if peers else {})
 
@@ -188,6 +197,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--shapes", nargs="+", default=GRID, metavar="NxK")
     parser.add_argument("--tokens", nargs="+", type=int, default=TOKENS)
     parser.add_argument("--dtype", choices=ERROR_LIMITS, default="float16")
+    parser.add_argument("--activations", choices=("fp8", "int8"), help="for Sailfin and Humming")
+    parser.add_argument("--batch-invariant", action="store_true")
     parser.add_argument("--peers", nargs="*", choices=peers, default=peers)
     parser.add_argument("--library", nargs="+", default=[], help="gptqmodel's built Marlin and Machete libraries")
     parser.add_argument("--back-to-back", action="store_true", help="skip the mode with a kernel between calls")

@@ -31,8 +31,8 @@ def _is_plain_int4(weight: sailfin.QuantizedWeight, dtype: torch.dtype) -> bool:
     return plain and [(run.scalar, run.group_size) for run in weight.runs] == [(INTEGERS[4], 128)]
 
 
-def ours(weight: sailfin.QuantizedWeight, dtype: torch.dtype) -> list[Layer]:
-    return [sailfin.Linear(weight) for _ in range(max(4, bits.ceil_div(ROTATED_BYTES, weight.nbytes)))]
+def ours(weight: sailfin.QuantizedWeight, dtype: torch.dtype, **options: object) -> list[Layer]:
+    return [sailfin.Linear(weight, **options) for _ in range(max(4, bits.ceil_div(ROTATED_BYTES, weight.nbytes)))]
 
 
 def cublas(weight: sailfin.QuantizedWeight, dtype: torch.dtype) -> list[Layer]:
@@ -83,20 +83,31 @@ def _for_humming(weight: sailfin.QuantizedWeight) -> tuple[dict, dict[str, torch
     if zeros is not None:
         config |= {"has_zero_point": True, "is_fp_zero_point": zeros.is_floating_point()}
         tensors["zero_point"] = zeros if zeros.is_floating_point() else bits.pack(zeros.t(), run.scalar.bits).t()
+    if weight.bias is not None:
+        tensors["bias"] = weight.bias
     return config, tensors
 
 
-def humming(weight: sailfin.QuantizedWeight, dtype: torch.dtype, dependent_launch: bool = False) -> list[Layer]:
+def humming_layer(weight: sailfin.QuantizedWeight, dtype: torch.dtype, **options: object) -> torch.nn.Module:
+    from humming.layer import HummingLayer
+
+    config, tensors = _for_humming(weight)
+    layer = HummingLayer(*weight.shape[-2:], config, torch_dtype=dtype, has_bias="bias" in tensors, **options).cuda()
+    layer.load_from_tensors(tensors)
+    layer.transform()
+    return layer
+
+
+def humming(
+    weight: sailfin.QuantizedWeight, dtype: torch.dtype, dependent_launch: bool = False, activations: str | None = None
+) -> list[Layer]:
     if weight.order is not None or not importlib.util.find_spec("humming"):
         return []
     from humming.forward import humming_forward
-    from humming.layer import HummingLayer
     from humming.tune import get_heuristics_config
 
-    config, tensors = _for_humming(weight)
-    layer = HummingLayer(*weight.shape, config, torch_dtype=dtype).cuda()
-    layer.load_from_tensors(tensors)
-    layer.transform()
+    inputs = activations and {"dtype": {"fp8": "float8e4m3", "int8": "int8"}[activations]}
+    layer = humming_layer(weight, dtype, input_config=inputs)
     names = [name for name in ("weight", "weight_scale", "zero_point", "weight_scale_2") if hasattr(layer, name)]
 
     @functools.cache

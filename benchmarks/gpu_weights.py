@@ -14,6 +14,7 @@ _QUANTIZED = {
     **{f"int{width}": (f"int{width}", _SYMMETRIC) for width in INTEGERS},
     "int4-zeros": ("int4", {"group_size": 128, "symmetric": False}),
     "int4-g32-zeros": ("int4", {"group_size": 32, "symmetric": False}),
+    "int4-channel": ("int4", {"group_size": -1, "symmetric": True}),
     "int8-channel": ("int8", {"group_size": -1, "symmetric": True}),
     "fp8": ("fp8", {"group_size": -1}),
     **{scheme: (scheme, {}) for scheme in ("mxfp8", "mxfp4", "nvfp4")},

@@ -7,20 +7,34 @@ Only Sailfin's kernels run on the GPU here, so this also suits a sanitizer:
 
 import torch
 
-from sailfin.kernels.cuda import GRANULARITY, pack, tiles
+import sailfin
+from sailfin.kernels import eight_bit, panels
+from sailfin.kernels.cuda import GRANULARITY, costs, pack, tiles
 from sailfin.kernels.cuda.call import Call
+from sailfin.kernels.cuda.experts import ExpertsCall
 from sailfin.kernels.cuda.gpu import gpu_at
 from sailfin.kernels.cuda.variant import MAX_SPLIT
-from sailfin.kernels.segments import segment
-from tests.weights import KINDS, assert_matches, random_input
+from sailfin.kernels.segments import PLAIN, Mode, segment
+from tests.weights import ERROR_LIMITS, KINDS, assert_matches, random_input, random_stack
 
-TILES = list(dict.fromkeys(tile for family in tiles.TILES.values() for tile in family))
+TILES, EXPERT_TILES = (
+    list(dict.fromkeys(tile for family in families.values() for tile in family))
+    for families in (tiles.TILES, tiles.EXPERT_TILES)
+)
 # The kind of weight, the dtype of x, and 1 for an odd number of outputs.
 CASES = [("int4", torch.float16, 0), ("exl2", torch.float32, 0), ("int8-g64-zeros", torch.bfloat16, 1)]
+SCATTERED = ("exl2", torch.float16, 0)
+RESIDENT_TILES = [tile for tile in TILES if tile.kernel == "resident"]
+EIGHT_BIT_CASES = [("int4", torch.float16, 0, "int8"), ("exl2", torch.float32, 1, "fp8")]
+GATE = sailfin.Gate("silu", 1.702, 7.0, 1.0)
 
 
 def shapes(tile, processors):
     """From fewer steps than the queue holds to several rounds, with ragged ends, and the grid's special cases."""
+    if tile.kernel == "resident":
+        yield from [(1, 14, 200), (2, 30, 128 * 17), (8, 70, 128 * 67 - 64), (1, 18, 128 * 115)]
+        yield from [(3, 16 * 3 * processors - 6, 128 * 27), (5, 16 * 17 * processors, 320)]
+        return
     full = tile.warps_k * max(tile.stages, tile.depth)
     for steps in (2, max(2, full - 1), full + 1, 2 * full + 3):
         yield tile.tokens + 1, tile.outputs + 2, 128 * steps - 64
@@ -29,25 +43,77 @@ def shapes(tile, processors):
     yield 1100, (30 if tile.persistent else 2) * tile.outputs - 6, 192  # two bands, and several tiles in a block
 
 
-def check(tile, kind, dtype, odd):
+def has(gpu, tile):
+    return ("wgmma" if tile.kernel == "resident" else tile.kernel) in gpu.paths
+
+
+def splits(variant, layout, rows, gpu):
+    if variant.tile.kernel == "resident":
+        return costs.splits(variant, layout, rows, gpu)
+    return range(1, min(MAX_SPLIT, layout.width // 128) + 1 if variant.splits_on(gpu) else 2)
+
+
+def assert_close(y, expected, limit):
+    assert (y.float() - expected).norm() <= limit * expected.norm()
+    assert (y.float() - expected).abs().max() <= 8 * limit * expected.abs().max()
+
+
+def check(tile, kind, dtype, odd, activations=None):
     """How many calls ran: none if this GPU lacks the tile."""
     gpu, calls = gpu_at(torch.cuda.current_device()), 0
-    for rows, n, k in shapes(tile, gpu.processors) if tile.kernel in gpu.paths else ():
+    for rows, n, k in shapes(tile, gpu.processors) if has(gpu, tile) else ():
         weight = KINDS[kind](n + odd, k, "cpu")
-        layout, packed = pack(segment(weight, GRANULARITY)[0])
-        variant = tiles.fit(tile, layout.codecs, dtype, not odd, False, gpu)
+        segmented = segment(weight, GRANULARITY, Mode(activations=activations))[0]
+        layout, packed = pack(segmented)
+        variant = tiles.variant_of(tile, layout, dtype, gpu, bool(activations))
         if variant is None:
             break
         x, packed = random_input(weight, rows, dtype), packed.cuda()
-        splits = min(MAX_SPLIT, layout.width // 128) if variant.splits_on(gpu) else 1
-        for split in range(1, splits + 1):
+        for split in splits(variant, layout, rows, gpu):
             y = torch.full((rows, n + odd), torch.nan, dtype=dtype).cuda()
             Call(layout, rows, gpu, variant, split)(packed, x.cuda(), y)
-            assert_matches(y.cpu(), weight, x)
-        calls += splits
+            if activations:
+                eight_bit.multiply(segmented, x, expected := torch.empty(y.shape))
+                assert_close(y.cpu(), expected, 1e-2)  # some weights round the other way
+            else:
+                assert_matches(y.cpu(), weight, x)
+            calls += 1
+    return calls
+
+
+def check_experts(tile, kind, dtype):
+    """Experts with no rows, one row and several tiles of rows, and pairs with no expert."""
+    gpu = gpu_at(torch.cuda.current_device())
+    if not has(gpu, tile):
+        return 0
+    stacks = random_stack(kind, 5, 2 * 320, 448, "cpu"), random_stack(kind, 5, 90, 320, "cpu")
+    first, down = (
+        segment(stack, GRANULARITY, mode)[0] for stack, mode in zip(stacks, (Mode(GATE), PLAIN), strict=True)
+    )
+    layouts, buffers = zip(pack(first), pack(down), strict=True)
+    variants = [tiles.variant_of(tile, layout, dtype, gpu) for layout in layouts]
+    if not all(variants):
+        return 0
+    calls = 0
+    # Up to 32 pairs, blocks may route themselves. Persistent ones need more tiles than there are processors.
+    for tokens, id_dtype in ((10, torch.int64), (1800 if tile.persistent else 2 * tile.tokens + 3, torch.int32)):
+        ids = torch.tensor([-1, 1, 1, 3, 5], dtype=id_dtype)[torch.randint(5, (tokens, 3))]
+        ids[-1, -1], ids[0, 0] = 4, torch.iinfo(id_dtype).min + 2
+        x, weights, expected = torch.randn(tokens, 448).to(dtype), torch.rand(ids.shape), torch.empty(tokens, 90)
+        panels.multiply_experts(first, down, x, ids, weights, expected)
+        for split in splits(variants[1], layouts[1], ids.numel(), gpu):
+            y = torch.full(expected.shape, torch.nan, dtype=dtype).cuda()
+            call = ExpertsCall(layouts, [(variant, split) for variant in variants], ids, weights, gpu)
+            call(*[operand.cuda() for operand in (*buffers, x, ids, weights)], y)
+            assert_close(y.cpu(), expected, 2 * ERROR_LIMITS[dtype])
+            calls += 1
     return calls
 
 
 if __name__ == "__main__":
     for case in CASES:
         print(case[0], sum(check(tile, *case) for tile in TILES), "calls are right", flush=True)
+    for case in EIGHT_BIT_CASES:
+        print(case[-1], sum(check(tile, *case) for tile in tiles.EIGHT_BIT), "calls are right", flush=True)
+    print("scattered", sum(check(tile, *SCATTERED) for tile in RESIDENT_TILES), "calls are right", flush=True)
+    print("experts", sum(check_experts(tile, *CASES[0][:2]) for tile in EXPERT_TILES), "calls are right", flush=True)

@@ -33,7 +33,7 @@ def instructions(image):
 
 def overlapped_wgmma(code):
     """Whether the assembler lets products run in groups. When it cannot prove that safe, it waits after each."""
-    products = [line for line in code if line.name.startswith("HGMMA")]
+    products = [line for line in code if line.name[1:].startswith("GMMA")]
     return any("gsb0" not in line.operands for line in products)
 
 
@@ -47,7 +47,7 @@ def writes_to_operands_in_flight(code):
             continue
         seen.add(state)
         line = code[index]
-        if line.name.startswith("HGMMA"):
+        if line.name[1:].startswith("GMMA"):
             first = int(re.findall(r"\bR(\d+)", line.operands)[1])
             groups = (*groups[:-1], groups[-1] | set(range(first, first + 4)))
             groups += (frozenset(),) * ("gsb0" in line.operands)

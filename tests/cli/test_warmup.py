@@ -10,7 +10,7 @@ import torch
 
 import sailfin
 from sailfin.cli import main
-from sailfin.kernels.cuda import cache, call
+from sailfin.kernels.cuda import cache, launch
 from sailfin.kernels.cuda.gpu import Gpu
 from sailfin.kernels.cuda.warmup import layout_of, needed
 from tests.paths import forget_choices
@@ -33,10 +33,14 @@ def warmup(arguments):
     return stop.value.code
 
 
-def missing():
+def kernels():
     variants = needed(map(layout_of, sailfin.Checkpoint(MODEL).values()), torch.float16, Gpu(75))
     assert variants
-    return [variant for variant in variants if cache.read(variant, 75) is None]
+    return variants
+
+
+def missing():
+    return [variant for variant in kernels() if cache.read(variant, 75) is None]
 
 
 @pytest.mark.compiles
@@ -45,7 +49,7 @@ def test_the_folder_can_move_and_damage_is_repaired(folder, tmp_path, monkeypatc
     moved = Path(shutil.move(folder, tmp_path / "shipped"))
     monkeypatch.setenv("SAILFIN_CACHE_DIR", str(moved))
     assert not missing()
-    cut, flipped, *_ = (moved / "gpu").iterdir()
+    cut, flipped, *_ = (cache.path_of(variant, 75) for variant in kernels())
     cut.write_bytes(cut.read_bytes()[:100])
     flipped.write_bytes(flipped.read_bytes()[:-1] + b"\xff")
     assert len(missing()) == 2
@@ -84,12 +88,17 @@ def test_bad_options_name_their_cause(monkeypatch, capsys):
 
 
 @pytest.mark.gpu
-def test_nothing_compiles_afterwards(monkeypatch, caplog):
-    assert warmup(["warmup", str(MODEL), "--dtype", "float16"]) == 0
+@pytest.mark.parametrize("sample", ["awq-gemm-4bit-g128", "gptq-4bit-qwen3moe"])
+def test_nothing_compiles_afterwards(sample, monkeypatch, caplog):
+    path = MODEL.parents[1] / sample / "model"
+    assert warmup(["warmup", str(path), "--dtype", "float16"]) == 0
     monkeypatch.setattr(cache, "build", None)
-    call._load.cache_clear()
+    launch.load.cache_clear()
     forget_choices()
-    model = sailfin.load(MODEL, "cuda", torch.float16)
+    model = sailfin.load(path, "cuda", torch.float16)
     for shape in ((1, 1), (1, 7), (3, 11), (40, 50)):
         assert model(torch.randint(256, shape, device="cuda")).logits.isfinite().all()
+    for shape in ((1, 5), (12, 30)):
+        prompt = torch.randint(256, shape, device="cuda")
+        assert sailfin.optimize(model).generate(prompt, min_new_tokens=4, max_new_tokens=4).shape[1] == shape[1] + 4
     assert "slower" not in caplog.text

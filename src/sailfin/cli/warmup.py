@@ -1,18 +1,13 @@
 """`sailfin warmup`."""
 
 import time
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from ..errors import InputError, KernelError, last_line
-from .options import GroupSize, Model, Quantize, Symmetric
+from .options import Activations, GroupSize, Model, Quantize, Symmetric
 from .terminal import progress_bar, quiet_libraries, say, say_notes
-
-if TYPE_CHECKING:
-    from ..checkpoint.progress import Progress
-    from ..weight import QuantizedWeight
 
 # The compiler answers any other number with pages of PTX, or by ending the process.
 CAPABILITIES = (70, 75, 80, 86, 87, 89, 90, 100, 103, 110, 120, 121)
@@ -30,17 +25,20 @@ def warmup(
     quantize: Quantize = None,
     group_size: GroupSize = None,
     symmetric: Symmetric = None,
+    activations: Activations = None,
 ) -> None:
     """Compile a model's GPU kernels into the cache folder, with or without a GPU."""
     start = time.perf_counter()
     import torch
 
-    from ..kernels.cuda import cache
+    from ..integrations.transformers.loading import load
+    from ..integrations.transformers.optimize import multiplying_layers, optimize, small_kernels
+    from ..kernels.cuda import cache, glue
     from ..kernels.cuda.gpu import Gpu, gpu_at
     from ..kernels.cuda.warmup import compile_all, layout_of, needed
     from ..weight import FLOAT_DTYPES
 
-    dtypes = [getattr(torch, name, None) for name in dtype or ("float16", "bfloat16")]
+    dtypes: list = [getattr(torch, name, None) for name in dtype or ("float16", "bfloat16")]
     if any(found not in FLOAT_DTYPES for found in dtypes):
         raise InputError(f"--dtype must be float16, bfloat16 or float32, not {' and '.join(dtype or ())}")
     for unknown in set(arch or ()) - set(CAPABILITIES):
@@ -49,14 +47,22 @@ def warmup(
     if not capabilities:
         raise InputError("there is no NVIDIA GPU here: name the one to compile for, as in --arch 90")
 
-    with progress_bar("reading") as progress:
-        layouts = {layout_of(weight) for weight in _weights(model, quantize, group_size, symmetric, progress)}
+    quiet_libraries()
+    with progress_bar("loading") as progress:
+        options: dict = {"group_size": group_size, "symmetric": symmetric, "activations": activations}
+        loaded = load(model, "cpu", None, quantize, progress=progress, **options)
+    with progress_bar("reading"):
+        layouts = set()
+        for prepare in (lambda model: model, optimize):
+            layouts |= {layout_of(own.export(), own.mode) for own in multiplying_layers(prepare(loaded).modules())}
     if not layouts:
         raise InputError(
             f"{model} has no quantized layers: name the scheme that it will run with, as in --quantize int4"
         )
     for capability in sorted(capabilities):
-        variants = {variant for each in dtypes for variant in needed(layouts, each, Gpu(capability))}  # type: ignore[arg-type]
+        gpu, variants = Gpu(capability), set()
+        for each in dtypes:
+            variants |= needed(layouts, each, gpu) | glue.needed(small_kernels(loaded, each), gpu)
         with progress_bar(f"compiling for sm{capability}") as progress:
             try:
                 compiled = compile_all(variants, capability, progress)
@@ -67,22 +73,3 @@ def warmup(
         say_notes()
         say(f"sm{capability}: {len(variants)} kernels in {cache.folder()}, {compiled} of them new")
     say(f"done after {time.perf_counter() - start:.1f} s")
-
-
-def _weights(
-    model: str, scheme: str | None, group_size: int | None, symmetric: bool | None, progress: "Progress"
-) -> Iterator["QuantizedWeight"]:
-    from ..checkpoint.progress import tracked
-    from ..checkpoint.reader import Checkpoint
-    from ..nn.linear import Linear
-    from ..slicing import unstack
-
-    if (scheme, group_size, symmetric) == (None, None, None):
-        for weight in tracked(Checkpoint(model).values(), progress):
-            yield from unstack(weight) if len(weight.shape) == 3 else [weight]
-        return
-    from ..integrations.transformers.loading import load
-
-    quiet_libraries()
-    loaded = load(model, "cpu", None, scheme, group_size=group_size, symmetric=symmetric, progress=progress)
-    yield from (module.export() for module in loaded.modules() if isinstance(module, Linear))

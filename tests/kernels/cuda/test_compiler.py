@@ -3,29 +3,36 @@
 import pytest
 import torch
 
+from sailfin import Gate
 from sailfin.kernels.cuda import cache, tiles
 from sailfin.kernels.cuda.gpu import Gpu
-from sailfin.kernels.cuda.warmup import layout_of
+from sailfin.kernels.cuda.variant import RESIDENT_HEADER, Matmul
+from sailfin.kernels.cuda.warmup import layout_of, needed
+from sailfin.kernels.segments import Mode
 from tests import sass
-from tests.weights import DTYPES, KINDS
+from tests.weights import DTYPES, KINDS, random_stack
 
 pytest.importorskip("triton")
 pytestmark = pytest.mark.compiles
 MAIN = [("int4", torch.float16), ("int4-g32-zeros", torch.bfloat16), ("int8-channel", torch.bfloat16)]
 
 
-def variants(kind, dtype, gpu, path, outputs=64):
-    return tiles.variants(layout_of(KINDS[kind](outputs, 1024, "cpu")), dtype, gpu, path)
+def variants(kind, dtype, gpu, path, outputs=64, **mode):
+    layout = layout_of(KINDS[kind](outputs, 1024, "cpu"), Mode(**mode))
+    return tiles.variants(layout, dtype, gpu, path, "activations" in mode)
 
 
 def checked_build(variant, gpu):
     binary = cache.binary_of(variant, gpu.capability)
     assert binary.shared_bytes + variant.spare_bytes(1) <= gpu.shared_bytes
     if variant.tile.kernel == "wgmma":
+        assert variant.ring_bytes <= binary.shared_bytes < variant.ring_bytes + 128  # so the ring comes first
         assert binary.shared_bytes <= variant.shared_bytes(1) - variant.spare_bytes(1)
         code = sass.instructions(binary.image)
         assert sass.overlapped_wgmma(code)
         assert not sass.writes_to_operands_in_flight(code)
+    if variant.tile.kernel == "resident":
+        assert 0 < binary.shared_bytes <= RESIDENT_HEADER
     return binary
 
 
@@ -41,6 +48,21 @@ def test_every_type_compiles_for_hopper(index, kind):
     """Types take turns at the tiles and dtypes."""
     candidates = variants(kind, DTYPES[index % 3], Gpu(90), "wgmma", outputs=64 + index % 2)
     assert checked_build(candidates[index % len(candidates)], Gpu(90)).image
+
+
+@pytest.mark.parametrize("activations", ["fp8", "int8"])
+def test_the_8_bit_kernels_do_not_spill(activations):
+    for variant in variants("int4", torch.float16, Gpu(90), "wgmma", activations=activations):
+        assert sass.spilled_bytes(checked_build(variant, Gpu(90)).image) == 0
+    assert cache.binary_of(variant.prepare(gathers=False, aligned=True), 90).image
+
+
+@pytest.mark.parametrize(("arch", "tokens"), [(90, (1, 16, 2048)), (80, (1,))])
+def test_the_kernels_of_experts_compile(arch, tokens):
+    stack = random_stack("mxfp4", 32, 1024, 512, "cpu")
+    for kernel in needed([layout_of(stack, Mode(Gate("silu"))), layout_of(stack)], torch.bfloat16, Gpu(arch), tokens):
+        binary = checked_build(kernel, Gpu(arch)) if isinstance(kernel, Matmul) else cache.binary_of(kernel, arch)
+        assert binary.image
 
 
 @pytest.mark.parametrize("arch", [80, 86, 89, 100, 120])

@@ -9,6 +9,7 @@ import torch
 import sailfin
 from sailfin.kernels.cuda import GRANULARITY, pack
 from sailfin.kernels.cuda.decoder import BFLOAT16, FLOAT16, Decoder, shortfall
+from sailfin.kernels.eight_bit import weight_gain
 from sailfin.kernels.segments import segment
 from sailfin.scalars import SCALARS
 from tests.weights import make_run
@@ -59,6 +60,10 @@ def _evaluate(name, a, b=None, c=None, table=None):
     if operation == "prmt":
         octets = np.stack([a, b], 1).view(np.uint8)
         return np.ascontiguousarray(octets[:, [c[0] >> 4 * i & 7 for i in range(4)]]).view(np.uint32)[:, 0]
+    if name == "cvt.rn.satfinite.e4m3x2.f16x2":
+        return (
+            torch.from_numpy(_floats(a, "f16x2")).to(torch.float8_e4m3fn).view(torch.uint16).numpy().astype(np.uint32)
+        )
     if name == "cvt.f32.f16":
         return _word(_floats(a, "f16x2")[::2], "f32")
     if operation == "cvt":
@@ -87,10 +92,8 @@ def interpret(text, registers):
     return registers
 
 
-@pytest.mark.parametrize("activation", [FLOAT16, BFLOAT16], ids=["float16", "bfloat16"])
-@pytest.mark.parametrize(("name", "group", "zeros"), CASES)
-def test_the_ptx_decodes_the_packed_bytes(name, group, zeros, activation):
-    weight = every_code(name, group, zeros)
+def lanes_of(weight):
+    """The regular form, its codec, and each word of all lanes."""
     segmented, _ = segment(weight, GRANULARITY)
     layout, buffer = pack(segmented)
     (codec,), (place,), tiles = layout.codecs, layout.places, weight.shape[0] // 16
@@ -98,12 +101,36 @@ def test_the_ptx_decodes_the_packed_bytes(name, group, zeros, activation):
     table = buffer[place.table_at :][: tiles * codec.row_bytes].view(torch.int32).view(tiles, 8, codec.table_words)
     vectors = [vector.view(tiles, 32, -1) for vector in codes.split(128, 1)]
     lanes = torch.cat([*vectors, table.repeat_interleave(4, 1)], 2).flatten(0, 1).t().contiguous().view(torch.uint32)
-    words = {f"w{index}": word.numpy() for index, word in enumerate(lanes)}
+    return segmented, codec, {f"w{index}": word.numpy() for index, word in enumerate(lanes)}
 
+
+@pytest.mark.parametrize("activations", ["fp8", "int8"])
+@pytest.mark.parametrize(
+    ("name", "group", "zeros"), [*CASES, ("int8", -1, None), ("int4", -1, None), ("e2m1", -1, None)]
+)
+def test_the_ptx_rounds_weights_to_8_bits(name, group, zeros, activations):
+    weight = every_code(name, group, zeros)
+    segmented, codec, words = lanes_of(weight)
+    decoder = Decoder(codec, FLOAT16, list(words))
+    outputs = [decoder.four_bytes(4 * j + h, activations) for j in range(8) for h in range(2)]
+    registers = interpret(decoder.text(outputs), words)
+    octets = torch.from_numpy(np.stack([registers[f"${index}"] for index in range(16)], 1))
+    values = octets.view(torch.int8 if activations == "int8" else torch.float8_e4m3fn).float()
+    decoded = values.view(-1, 8, 4, 8, 2, 2, 2).permute(0, 1, 4, 3, 5, 2, 6).reshape(-1, 128)  # tile, g, t, j, h, u, e
+    gain = weight_gain(activations, codec.scalar, codec.scaled, zeros is not None)
+    exact = weight.dequantize() / segmented.factors[:, None] * gain
+    assert ((decoded - exact).abs() <= (0.6 if activations == "int8" else exact.abs() / 16 + 2**-10)).all()
+
+
+@pytest.mark.parametrize("activation", [FLOAT16, BFLOAT16], ids=["float16", "bfloat16"])
+@pytest.mark.parametrize(("name", "group", "zeros"), CASES)
+def test_the_ptx_decodes_the_packed_bytes(name, group, zeros, activation):
+    weight = every_code(name, group, zeros)
+    segmented, codec, words = lanes_of(weight)
     decoder = Decoder(codec, activation, list(words))
     registers = interpret(decoder.text([decoder.weight(pair, codec.scaled) for pair in range(32)]), words)
     pairs = torch.from_numpy(np.stack([registers[f"${pair}"] for pair in range(32)], 1)).view(activation.dtype)
-    decoded = pairs.view(tiles, 8, 4, 16, 2, 2).permute(0, 1, 4, 3, 2, 5).reshape(-1, 128)  # tile, g, t, (j, u), h, e
+    decoded = pairs.view(-1, 8, 4, 16, 2, 2).permute(0, 1, 4, 3, 2, 5).reshape(-1, 128)  # tile, g, t, (j, u), h, e
     factors = segmented.factors[:, None] * 2.0 ** shortfall(codec, activation)
     assert torch.equal(decoded.float() * factors, weight.dequantize())
 

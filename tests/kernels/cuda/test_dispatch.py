@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import sailfin
-from sailfin.kernels.cuda import cache, dispatch, launch, tiles
+from sailfin.kernels.cuda import cache, costs, dispatch, launch, tiles
 from sailfin.kernels.cuda.gpu import Gpu, gpu_at
 from sailfin.kernels.cuda.warmup import layout_of
 from tests.paths import forget_choices
@@ -40,7 +40,7 @@ def test_every_type_has_fast_tiles_that_fit(kind, arch):
     for dtype in DTYPES:
         candidates = tiles.variants(layout, dtype, gpu, gpu.paths[0])
         for rows in (1, 9, 65, 5000, 10**7):
-            variant, split = tiles.choose(candidates, layout, rows, gpu)
+            variant, split = costs.choose(candidates, layout, rows, gpu)
             assert variant.shared_bytes(split) <= gpu.shared_bytes and split <= layout.width // 128
             assert variant.tile.tokens >= min(rows, 32) // 4
 
@@ -70,7 +70,7 @@ def breaking(monkeypatch):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("broken", [("wgmma", "mma"), ("wgmma", "mma", "triton")])
+@pytest.mark.parametrize("broken", [("resident", "wgmma", "mma"), ("resident", "wgmma", "mma", "triton")])
 def test_a_failed_build_falls_back_and_says_why_once(breaking, broken, caplog):
     breaking(*broken)
     weight = random_weight(64, 256, device="cuda")

@@ -19,15 +19,49 @@ def test_any_type_and_shape(gpu_path, kind, dtype):
     n = sizes.choice([sizes.randint(1, 300), 2 * sizes.randint(100, 3000)])
     weight = KINDS[kind](n, sizes.choice([sizes.randint(300, 3000), 64 * sizes.randint(5, 50)]), "cuda")
     layer = sailfin.Linear(weight)
-    for rows in (sizes.randint(1, 16), sizes.randint(17, 700)):
+    for rows in (sizes.randint(1, 4), sizes.randint(5, 16), sizes.randint(17, 700)):
         x = random_input(weight, rows, dtype)
         assert_matches(layer(x, out=torch.full((rows, n), torch.nan, dtype=dtype, device="cuda")), weight, x)
 
 
+@pytest.mark.parametrize(("kind", "dtype"), [("int4", torch.float16), ("exl2", torch.float32)], ids=str)
+def test_batch_invariance(gpu_path, kind, dtype):
+    weight = KINDS[kind](2048, 1024, "cuda")
+    layer, x = sailfin.Linear(weight, batch_invariant=True), random_input(weight, 4100, dtype)
+    whole = layer(x)
+    assert_matches(whole, weight, x)
+    for rows in (1, 5, 16, 33, 64, 200, 1024):
+        assert torch.equal(layer(x[7 : 7 + rows]), whole[7 : 7 + rows]), rows
+
+
+def name_of(tile):
+    return f"{tile.kernel}-{tile.tokens}x{tile.outputs}-{tile.warps_k}-{tile.stages}-{tile.depth}"
+
+
 @pytest.mark.parametrize("case", edges.CASES, ids=lambda case: case[0])
-@pytest.mark.parametrize("tile", edges.TILES, ids=lambda t: f"{t.kernel}-{t.tokens}x{t.outputs}-{t.warps_k}-{t.stages}")
+@pytest.mark.parametrize("tile", edges.TILES, ids=name_of)
 def test_every_tile_and_split_at_the_edges_of_its_pipeline(tile, case):
     if not edges.check(tile, *case):
+        pytest.skip("this GPU has no such tile")
+
+
+@pytest.mark.parametrize("tile", edges.RESIDENT_TILES, ids=name_of)
+def test_the_resident_kernel_scatters_x_itself(tile):
+    if not edges.check(tile, *edges.SCATTERED):
+        pytest.skip("this GPU has no such tile")
+
+
+@pytest.mark.parametrize("case", edges.EIGHT_BIT_CASES, ids=lambda case: case[-1])
+@pytest.mark.parametrize("tile", tiles.EIGHT_BIT, ids=name_of)
+def test_every_8_bit_tile_and_split(tile, case):
+    if not edges.check(tile, *case):
+        pytest.skip("this GPU has no such tile")
+
+
+@pytest.mark.parametrize("case", edges.CASES[:2], ids=lambda case: case[0])
+@pytest.mark.parametrize("tile", edges.EXPERT_TILES, ids=name_of)
+def test_every_tile_and_split_of_experts(tile, case):
+    if not edges.check_experts(tile, *case[:2]):
         pytest.skip("this GPU has no such tile")
 
 

@@ -1,14 +1,16 @@
 """Streams, graphs, threads, and kernels that start before the previous one ends."""
 
+import functools
+import random
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
 import sailfin
-from sailfin.kernels.cuda import call
+from sailfin.kernels.cuda import launch
 from sailfin.state import to_state
-from tests.weights import KINDS, assert_matches, random_input, random_weight
+from tests.weights import KINDS, assert_matches, random_input, random_routing, random_stack, random_weight
 
 pytestmark = pytest.mark.gpu
 TOKENS = pytest.mark.parametrize("rows", [1, 64])
@@ -31,7 +33,7 @@ def test_the_first_call_may_come_inside_a_capture(gpu_path, kind, rows):
     weight = KINDS[kind](256, 4000, "cuda")
     layer, x = sailfin.Linear(weight), random_input(weight, rows)
     x.float() @ x.float().t()  # cuBLAS cannot start inside a capture
-    call._load.cache_clear()
+    launch.load.cache_clear()
     graph, y = captured(layer, x)
     x.normal_()
     graph.replay()
@@ -69,6 +71,44 @@ def test_two_streams_in_two_threads_share_a_layer(gpu_path, rows):
     torch.cuda.synchronize()
     for outputs, y in zip(results, expected, strict=True):
         assert (torch.stack(outputs) == y).all()
+
+
+def mixed_calls():
+    layers = [
+        sailfin.Linear(KINDS["int4"](4096, 2048, "cuda")),
+        sailfin.Linear(KINDS["int4"](512, 4096, "cuda"), activations="int8"),
+        sailfin.Linear(KINDS["exl2"](700, 1024, "cuda"), gate="silu"),
+    ]
+    experts = sailfin.Experts(random_stack("int4", 16, 512, 512, "cuda"), random_stack("int4", 16, 512, 256, "cuda"))
+    for rows in (1, 3, 16, 60, 300):
+        for layer in layers:
+            yield functools.partial(layer, torch.randn(rows, layer.in_features, device="cuda").half())
+        yield functools.partial(
+            experts, torch.randn(rows, 512, device="cuda").half(), *random_routing(rows, 16, 4, "cuda")
+        )
+
+
+def test_100_000_mixed_calls_on_two_streams_change_no_bit_and_keep_no_memory():
+    cases = [(call, call().flatten()) for call in mixed_calls()]
+    streams = [torch.cuda.Stream() for _ in range(2)]
+    wrong = torch.zeros(2, dtype=torch.int64, device="cuda")
+    torch.cuda.synchronize()
+
+    def work(index, count):
+        order = random.Random(count + index)
+        with torch.cuda.stream(streams[index]):
+            for _ in range(count // 50):
+                calls, expected = zip(*order.choices(cases, k=50), strict=True)
+                torch.cuda._sleep(1_000_000)  # calls queue up behind it, and so overlap
+                wrong[index] += (torch.cat([call().flatten() for call in calls]) != torch.cat(expected)).sum()
+
+    held = []
+    for count in (1000, 50_000):
+        with ThreadPoolExecutor(2) as pool:
+            list(pool.map(work, range(2), (count, count)))
+        torch.cuda.synchronize()
+        held.append(torch.cuda.memory_allocated())
+    assert not wrong.any() and held[1] <= held[0]
 
 
 def test_a_new_thread_needs_no_set_up():
@@ -109,7 +149,7 @@ def test_the_same_call_gives_the_same_bits(gpu_path, rows):
     assert (outputs == outputs[0]).all()
 
 
-@pytest.mark.parametrize("rows", [1, 16, 64, 1024])
+@pytest.mark.parametrize("rows", [1, 3, 16, 64, 1024])
 @pytest.mark.parametrize("kind", ["int4", "int4-act-order"])
 def test_a_chain_waits_for_its_input_and_for_readers_of_its_output(kind, rows):
     """Two buffers take turns, so a block that read or wrote early would change the result."""

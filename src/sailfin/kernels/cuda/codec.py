@@ -41,9 +41,10 @@ class Codec:
     scaled: bool
     zeros: Literal["none", "int", "float"]
     entry_bytes: int
+    lift: int = 0  # if not 0, codes are read as subnormal floats, and their scales may grow by this power of two
 
     @classmethod
-    def of(cls, segment: Segment) -> "Codec":
+    def of(cls, segment: Segment, lift: int = 0) -> "Codec":
         entries = [table for table in (segment.scales, segment.zeros) if table is not None]
         entry_bytes = 2 if all(torch.equal(table.half().float(), table) for table in entries) else 4
         if entry_bytes == 2 and segment.scalar.is_float and segment.group_size < STEP:
@@ -54,6 +55,7 @@ class Codec:
             scaled=segment.scales is not None,
             zeros="none" if segment.zeros is None else "float" if segment.float_zeros else "int",
             entry_bytes=entry_bytes,
+            lift=lift,
         )
 
     @property
@@ -80,6 +82,15 @@ class Codec:
         return self.scaled + (self.zeros != "none")
 
     @property
+    def exact_values(self) -> bool:
+        """Whether the weights are small integers times a scale, which may then be applied later."""
+        return self.scaled and not self.scalar.is_float and self.zeros != "float" and not self.lift
+
+    def scales_sums(self, tokens: int) -> bool:
+        """With few tokens, a group has fewer sums to scale than weights."""
+        return self.exact_values and self.groups_per_row * tokens <= 32
+
+    @property
     def table_words(self) -> int:
         """Per lane and row."""
         return self.groups_per_row * self.fields * 2 * self.entry_bytes // 4
@@ -93,23 +104,24 @@ class Codec:
         return bits.ceil_div(steps, self.steps_per_row or steps)
 
     def pack_codes(self, codes: torch.Tensor, into: torch.Tensor) -> None:
-        """Row streams int32 [N, words] -> int32 [tiles, steps, words of a step]."""
-        width, steps, vectors = self.scalar.bits, into.shape[1], self.code_words // 4
+        """Row streams int32 [N, words] -> int32 [experts, tiles, steps, words of a step]."""
+        width, steps, vectors = self.scalar.bits, into.shape[2], self.code_words // 4
         for rows, packed in _slabs(codes, into):
             values = bits.unpack(rows, width, steps * STEP)
             values = torch.nn.functional.pad(values, (0, 0, 0, -len(rows) % TILE))
             streams = values.reshape(-1, 8, 2, steps, 8, 2, 4, 2).permute(_LANE_ORDER).reshape(-1, 32)
             halves = bits.reinterpret(bits.pack(streams, width), torch.int16).view(-1, steps, 32, 2, self.code_words)
             words = bits.reinterpret(halves.transpose(3, 4), torch.int32)[..., 0]
-            packed[..., : vectors * 128] = (
-                words[..., : vectors * 4].unflatten(3, (vectors, 4)).transpose(2, 3).flatten(2)
-            )
-            packed[..., vectors * 128 :] = words[..., vectors * 4 :].flatten(2)
+            words = words.unflatten(0, packed.shape[:2])
+            whole = words[..., : vectors * 4].unflatten(4, (vectors, 4)).transpose(3, 4)
+            packed[..., : vectors * 128] = whole.flatten(3)
+            packed[..., vectors * 128 :] = words[..., vectors * 4 :].flatten(3)
 
     def unpack_codes(self, packed_codes: torch.Tensor, outputs: int) -> torch.Tensor:
-        width, steps, vectors = self.scalar.bits, packed_codes.shape[1], self.code_words // 4
+        width, steps, vectors = self.scalar.bits, packed_codes.shape[2], self.code_words // 4
         codes = packed_codes.new_empty(outputs, bits.word_count(steps * STEP, width))
-        for rows, packed in _slabs(codes, packed_codes):
+        for rows, slab in _slabs(codes, packed_codes):
+            packed = slab.flatten(0, 1)
             whole = packed[..., : vectors * 128].unflatten(2, (vectors, 32, 4)).transpose(2, 3).flatten(3)
             words = torch.cat([whole, packed[..., vectors * 128 :].unflatten(2, (32, self.code_words % 4))], 3)
             halves = bits.reinterpret(words[..., None], torch.int16).transpose(3, 4)
@@ -138,6 +150,21 @@ class Codec:
         return entries[0] if self.scaled else None, entries[-1] if self.zeros != "none" else None
 
 
+def lift_for(segments: tuple[Segment, ...]) -> int:
+    """Symmetric integers decode in one instruction less, if their scales are near enough for float16's last places."""
+    lift = min(segment.scalar.bits for segment in segments)
+    for segment in segments:
+        if lift == 1 or segment.scalar.is_float or segment.scales is None or segment.zeros is not None:
+            return 0
+        lifted = segment.scales.abs().half() * 2.0**lift
+        if not ((segment.scales == 0) | (lifted >= 2.0 ** (12 - segment.scalar.bits)) & lifted.isfinite()).all():
+            return 0
+    return lift
+
+
 def _slabs(codes: torch.Tensor, packed: torch.Tensor) -> zip:
-    tiles = max(1, _CODES_PER_SLAB // (packed.shape[1] * STEP * TILE))
-    return zip(codes.split(tiles * TILE), packed.split(tiles), strict=True)
+    """Whole experts at a time, or parts of the only matrix."""
+    axis = int(len(packed) == 1)
+    rows = TILE * (1 if axis else packed.shape[1])
+    count = max(1, _CODES_PER_SLAB // (packed.shape[2] * STEP * rows))
+    return zip(codes.split(count * rows), packed.split(count, axis), strict=True)

@@ -1,9 +1,11 @@
 """Writes the PTX that turns a lane's packed words into pairs of 16-bit floats, for any number type."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 
+from ..eight_bit import weight_gain
 from .codec import BYTE_SHIFT, Codec
 
 Operand = str | int
@@ -37,8 +39,10 @@ def shortfall(codec: Codec, activation: Activation) -> int:
     """Decoded weights are too small by this power of two, which the epilogue restores.
 
     A small float's bits, moved into a wider float, lack the difference of the two exponent biases. The scale makes up
-    as much of that as it can without overflow.
+    as much of that as it can without overflow. So it does for an integer that is read as a subnormal float.
     """
+    if codec.lift:
+        return (24 if activation == FLOAT16 else 22) - codec.lift
     return min(activation.exponent_bias - codec.scalar.exponent_bias, 15) if codec.scalar.is_float else 0
 
 
@@ -47,6 +51,9 @@ class Program:
 
     def __init__(self) -> None:
         self._results: dict[str, str] = {}
+
+    def __len__(self) -> int:
+        return len(self._results)
 
     def emit(self, template: str) -> str:
         """`template` has a # where its result goes."""
@@ -69,11 +76,11 @@ class Program:
     def on_half(self, template: str, word: str, half: int) -> str:
         return self.emit(f"mov.b32 {{h0, h1}}, {word}; " + template.replace("@", f"h{half}"))
 
-    def text(self, outputs: list[str]) -> str:
+    def text(self, outputs: list[str], ending: Sequence[str] = ()) -> str:
         lines = [template.replace("#", result) for template, result in self._results.items()]
         # Outputs come last: the compiler may give one the register of an input.
         lines += [f"mov.b32 ${index}, {result};" for index, result in enumerate(outputs)]
-        return "\n".join([f"{{ .reg .b32 r<{len(self._results) + 1}>; .reg .b16 h<2>;", *lines, "}"])
+        return "\n".join([f"{{ .reg .b32 r<{len(self._results) + 1}>; .reg .b16 h<2>;", *lines, *ending, "}"])
 
 
 class Decoder(Program):
@@ -86,15 +93,17 @@ class Decoder(Program):
 
     def weight(self, pair: int, scaled: bool) -> str:
         codec, scalar = self.codec, self.codec.scalar
-        scale_entry = 2 * codec.fields * (pair * codec.groups_per_row // 32) + pair % 2
+        scale_entry = self.scale_entry(pair)
         zero_entry = scale_entry + 2 * codec.scaled
         if scalar.is_float:
             value = self.float_value(pair)
             lift = self.activation.exponent_bias - scalar.exponent_bias - shortfall(codec, self.activation)
             if scaled:
-                return self.multiply(value, self.entry_pair(scale_entry, lift))
+                return self.multiply(value, self.entry_pair(scale_entry, 2.0**lift))
             return self.multiply(value, self.activation.pair(2.0**lift)) if lift else value
 
+        if codec.lift:
+            return self.subnormal_weight(pair)
         value = self.integer_value(pair, self.entry_pair(zero_entry) if codec.zeros == "int" else None)
         if codec.zeros == "float":
             # The value is centred, so what is left of the zero point is small and rounds well.
@@ -102,6 +111,28 @@ class Decoder(Program):
             offset = self.to_pair(self.op("mul.f32", rest, self.entry_float(scale_entry)))
             return self.fma(value, self.entry_pair(scale_entry), offset)
         return self.multiply(value, self.entry_pair(scale_entry)) if scaled else value
+
+    def four_bytes(self, pair: int, activations: str) -> str:
+        """This pair and the next of its output, as 8-bit operands. The activation is float16."""
+        codec, scalar = self.codec, self.codec.scalar
+        gain = weight_gain(activations, scalar, codec.scaled, codec.zeros != "none") * 2 ** shortfall(codec, FLOAT16)
+        halves = []
+        for index in (pair, pair + 2):
+            value = self.weight(index, codec.scaled and not codec.exact_values)
+            scale: Operand = FLOAT16.pair(gain)
+            if codec.exact_values:
+                scale = self.multiply(self.entry_pair(self.scale_entry(index)), scale)
+            if activations == "int8":
+                halves.append(self.fma(value, scale, FLOAT16.pair(1536)))  # its low byte is the rounded product
+            else:
+                halves.append(self.multiply(value, scale) if codec.scaled or gain != 1 else value)
+        if activations == "int8":
+            return self.op("prmt.b32", halves[0], halves[1], 0x6420)
+        converted = (f"cvt.rn.satfinite.e4m3x2.f16x2 h{index}, {half};" for index, half in enumerate(halves))
+        return self.emit(" ".join([*converted, "mov.b32 #, {h0, h1};"]))
+
+    def scale_entry(self, pair: int) -> int:
+        return 2 * self.codec.fields * (pair * self.codec.groups_per_row // 32) + pair % 2
 
     def field(self, pair: int, room: int) -> tuple[str, int]:
         """A word with this pair's codes in the lowest `room` bits of its halves, and their offset there."""
@@ -116,6 +147,15 @@ class Decoder(Program):
             rest = self.shift_left(self.codes[index + 1], 16 - shift)
             word = self.logic(SELECT, word, rest, both_halves((1 << 16 - shift) - 1))
         return word, offset - shift
+
+    def subnormal_weight(self, pair: int) -> str:
+        """A bare code is a subnormal float, and so linear. One fma scales it and subtracts the middle code."""
+        scalar, activation, entry = self.codec.scalar, self.activation, self.scale_entry(pair)
+        word, offset = self.field(pair, activation.mantissa_bits + 1)
+        code = self.op("and.b32", word, both_halves((1 << scalar.bits) - 1 << offset))
+        short, last_place = shortfall(self.codec, activation), activation.exponent_bias + activation.mantissa_bits - 1
+        middle = self.entry_pair(entry, -scalar.default_zero * 0.5**short)
+        return self.fma(code, self.entry_pair(entry, 2.0 ** (last_place - offset - short)), middle)
 
     def integer_value(self, pair: int, zero: str | None) -> str:
         """Exactly code - zero: a code in the mantissa of a power of two, with the right exponent, is their sum."""
@@ -139,9 +179,20 @@ class Decoder(Program):
         scalar = self.codec.scalar
         word, offset = self.field(pair, 16)
         lowest = self.activation.mantissa_bits - scalar.mantissa_bits
-        signs = self.op("and.b32", self.shift_left(word, 16 - scalar.bits - offset), SIGNS)
-        magnitude_mask = both_halves((1 << scalar.bits - 1) - 1 << lowest)
-        return self.logic(AND_OR, self.shift_left(word, lowest - offset), magnitude_mask, signs)
+        magnitude = (1 << scalar.bits - 1) - 1
+        if scalar.bits != 4:
+            signs = self.op("and.b32", self.shift_left(word, 16 - scalar.bits - offset), SIGNS)
+            return self.logic(AND_OR, self.shift_left(word, lowest - offset), both_halves(magnitude << lowest), signs)
+        # Two codes at a time get their signs as far from their magnitudes as the wider float has them.
+        gap = 16 - scalar.bits - lowest
+        magnitudes = magnitude << offset | magnitude << (offset ^ (8 if gap < 4 else 4))
+        drop = gap * (magnitudes & (1 << gap) - 1 == 0)
+        parted = self.logic(
+            SELECT, self.shift_left(word, -drop), self.shift_left(word, gap - drop), both_halves(magnitudes >> drop)
+        )
+        return self.op(
+            "and.b32", self.shift_left(parted, lowest - offset + drop), SIGNS | both_halves(magnitude << lowest)
+        )
 
     def entry_halves(self, entry: int) -> str:
         """A table entry of one or two bytes and its neighbour, as two float16."""
@@ -157,8 +208,8 @@ class Decoder(Program):
             return self.table[entry]
         return self.on_half("cvt.f32.f16 #, @;", self.entry_halves(entry), entry % 2)
 
-    def entry_pair(self, entry: int, lift: int = 0) -> str:
-        """A table entry times 2^lift, in both halves."""
+    def entry_pair(self, entry: int, factor: float = 1) -> str:
+        """A table entry times a factor, in both halves."""
         activation = self.activation
         if self.codec.entry_bytes < 4 and activation == FLOAT16:
             neighbours = self.entry_halves(entry)
@@ -168,8 +219,8 @@ class Decoder(Program):
             neighbours = self.multiply(neighbours, activation.pair(2.0 ** (activation.exponent_bias - 15)))
         else:
             neighbours = self.to_pair(self.entry_float(entry | 1), self.entry_float(entry & ~1))
-        if lift:
-            neighbours = self.multiply(neighbours, activation.pair(2.0**lift))
+        if factor != 1:
+            neighbours = self.multiply(neighbours, activation.pair(factor))
         return self.on_half("mov.b32 #, {@, @};", neighbours, entry % 2)
 
     def to_pair(self, high: str, low: str | None = None) -> str:

@@ -22,7 +22,8 @@ SCRATCH_POINTERS = 2  # and ends every parameter list with pointers that they ne
 
 # Values of the driver's enumerations.
 _MAX_SHARED_BYTES, _CLUSTER_SHAPE, _CLUSTER_POLICY, _DEPENDENT_LAUNCH, _BALANCE_LOAD = 8, 4, 5, 6, 2
-_UINT16, _SWIZZLE_128, _PROMOTE_256 = 1, 3, 3
+_SWIZZLE_128, _PROMOTE_256 = 3, 3
+_UNSIGNED_OF_SIZE = {1: 0, 2: 1}
 _NO_CONTEXT = 201
 
 
@@ -135,11 +136,11 @@ class Launch:
 
 
 class TensorMapLaunch(Launch):
-    """The first two arguments, the address and row stride of a 16-bit matrix, reach the kernel as a tensor map."""
+    """The first two arguments, the address and row stride of a matrix, reach the kernel as a tensor map."""
 
-    def describe(self, rows: int, columns: int, box_rows: int) -> "TensorMapLaunch":
-        self._sizes, self._box = (c_uint64 * 2)(columns, rows), (c_uint * 2)(64, box_rows)
-        self._mapped = (0, 0)
+    def describe(self, rows: int, columns: int, box_rows: int, itemsize: int) -> "TensorMapLaunch":
+        self._sizes, self._box = (c_uint64 * 2)(columns, rows), (c_uint * 2)(128 // itemsize, box_rows)
+        self._itemsize, self._mapped = itemsize, (0, 0)
         return self
 
     def _addresses(self, slots: list[int]) -> list[int]:
@@ -159,5 +160,6 @@ class TensorMapLaunch(Launch):
     def _point_at(self, address: int, stride: int) -> int:
         if stride == self._mapped[1]:
             return _library().cuTensorMapReplaceAddress(self._map, c_void_p(address))
-        shape = (2, c_void_p(address), self._sizes, byref(c_uint64(2 * stride)), self._box, (c_int * 2)(1, 1))
-        return _library().cuTensorMapEncodeTiled(self._map, _UINT16, *shape, 0, _SWIZZLE_128, _PROMOTE_256, 0)
+        kind, row_bytes = _UNSIGNED_OF_SIZE[self._itemsize], c_uint64(self._itemsize * stride)
+        shape = (2, c_void_p(address), self._sizes, byref(row_bytes), self._box, (c_int * 2)(1, 1))
+        return _library().cuTensorMapEncodeTiled(self._map, kind, *shape, 0, _SWIZZLE_128, _PROMOTE_256, 0)

@@ -3,6 +3,7 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from .gating import gated
 from .intrinsics import execute
 from .variant import Matmul
 
@@ -26,15 +27,15 @@ def apply_affine(
     odd: gl.tensor,
     affine: gl.tuple,
     row_scales: gl.tensor,
-    m: gl.tensor,
-    M: gl.tensor,
+    first_token: gl.tensor,
+    token: gl.tensor,
     V: gl.constexpr,
 ) -> gl.tuple:
     even_factor, even_bias = affine[0]
     odd_factor, odd_bias = affine[1]
     # In this order nothing overflows on the way to a finite result, even for a factor near the end of float32.
-    if V.scales_rows:
-        row_scale = gl.load(row_scales + m, m < M)
+    if V.scales_rows or V.eight_bit is not None:
+        row_scale = gl.load(row_scales + first_token + token)  # padded to whole tiles
         even_factor, odd_factor = even_factor * row_scale, odd_factor * row_scale
     return even * V.gain * even_factor + even_bias, odd * V.gain * odd_factor + odd_bias
 
@@ -48,9 +49,11 @@ def _store_ptx(variant: Matmul) -> str:
         "setp.gt.s32 p, $4, $6; setp.gt.and.s32 p, $5, 0, p; mad.wide.s32 at, $6, $7, $1;",
     ]
     if size == 2:
-        lines.append(f"cvt.rn.{variant.activation.name}x2.f32 pair, $3, $2; mov.b32 {{a, b}}, pair;")
+        lines.append(f"cvt.rn.{variant.result_name}x2.f32 pair, $3, $2; mov.b32 {{a, b}}, pair;")
     even, odd = ("a", "b") if size == 2 else ("$2", "$3")
-    if variant.paired:
+    if variant.gate:
+        lines.append(f"@p st.global.b{8 * size} [at], {even};")
+    elif variant.paired:
         lines.append("@p st.global.b32 [at], pair;" if size == 2 else "@p st.global.v2.b32 [at], {$2, $3};")
     else:
         lines.append(f"@p st.global.b{8 * size} [at], {even}; setp.gt.and.s32 q, $5, 1, p;")
@@ -71,6 +74,9 @@ def store(
     V: gl.constexpr,
 ) -> None:
     """The row's offset is added in PTX, or it would be hoisted out of a persistent loop, into too many registers."""
+    if V.gate is not None:
+        even, n, N = gated(even, odd, V), n >> 1, N >> 1
+        odd = even
     first_row = (y + first_token.to(gl.int64) * N + n).to(gl.int64)
     operands = first_row, even, odd, M - first_token, N - n, token, N * V.dtype.itemsize
     execute(_store_ptx(V), ",l,r,r,r,r,r,r", operands)

@@ -9,16 +9,18 @@ from .variant import Matmul
 
 @gluon.constexpr_function
 def _decode_ptx(variant: Matmul, run: int, words: int, part: int, parts: int, scaled: bool) -> str:
-    pairs = 32 // parts
-    decoder = variant.decoder(run, [f"${pairs + 2 * word}" for word in range(words)])
+    count = 16 * variant.operand_bytes // parts
+    decoder = variant.decoder(run, [f"${count + 4 // variant.operand_bytes * word}" for word in range(words)])
     # `stack` makes the lowest bit of an index the first axis, so the order is reversed here to come out natural.
-    order = [int(f"{index:0{pairs.bit_length() - 1}b}"[::-1], 2) for index in range(pairs)]
-    return decoder.text([decoder.weight(part * pairs + index, scaled) for index in order])
+    order = [part * count + int(f"{index:0{count.bit_length() - 1}b}"[::-1], 2) for index in range(count)]
+    if variant.eight_bit:
+        return decoder.text([decoder.four_bytes(index // 2 * 4 + index % 2, variant.eight_bit) for index in order])
+    return decoder.text([decoder.weight(index, scaled) for index in order])
 
 
 @gluon.constexpr_function
 def operand_type(variant: Matmul) -> gl.dtype:
-    return gl.float16 if variant.activation.name == "f16" else gl.bfloat16
+    return gl.dtype(variant.operand_name)
 
 
 @gluon.jit
@@ -27,21 +29,23 @@ def decode(
 ) -> gl.tensor:
     """One part of a step as [tiles * 16, 128 / PARTS]. Row 8h + g of a tile is its output 2g + h."""
     TILES: gl.constexpr = words[0].shape[0]
-    PAIRS: gl.constexpr = 32 // PARTS
-    # With two elements to a call, each result register is a pair of 16-bit elements.
-    doubled: gl.tuple = ()
+    PACK: gl.constexpr = 4 // V.operand_bytes
+    COUNT: gl.constexpr = 64 // PACK // PARTS
+    # With PACK elements to a call, each result register holds that many weights.
+    copies: gl.tuple = ()
     for word in gl.static_range(len(words)):
-        doubled += (gl.join(words[word], words[word]),)
-    pairs = gl.inline_asm_elementwise(
+        twice = gl.join(words[word], words[word])
+        copies += (twice if PACK == 2 else gl.join(twice, twice).reshape(TILES, 32, 4),)
+    registers = gl.inline_asm_elementwise(
         _decode_ptx(V, RUN, len(words), PART, PARTS, SCALED),
-        repeat("=r,", PAIRS) + repeat("r,", 2 * len(words) - 1) + "r",
-        doubled,
-        dtype=repeat(operand_type(V), PAIRS),
+        repeat("=r,", COUNT) + repeat("r,", PACK * len(words) - 1) + "r",
+        copies,
+        dtype=repeat(operand_type(V), COUNT),
         is_pure=False,  # keeps it behind the wait for the `wgmma` that last read these registers
-        pack=2,
+        pack=PACK,
     )
-    weights = stack(pairs).reshape(TILES, 8, 4, 2, PAIRS // 2, 2)  # tile, g, t, e, (j, u), h
-    return weights.permute(0, 5, 1, 4, 2, 3).reshape(TILES * 16, PAIRS * 4)
+    weights = stack(registers).reshape(TILES, 8, 4, PACK, COUNT // 2, 2)  # tile, g, t, place in register, register, h
+    return weights.permute(0, 5, 1, 4, 2, 3).reshape(TILES * 16, 128 // PARTS)
 
 
 @gluon.constexpr_function

@@ -6,6 +6,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
 from triton.experimental.gluon.language.nvidia.hopper import tma
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from .codec import Codec
 from .variant import Matmul
@@ -19,6 +20,56 @@ async_load = getattr(async_copy, "async_load", None) or async_copy.async_copy_gl
 def execute(PTX: gl.constexpr, INPUTS: gl.constexpr, operands: gl.tuple) -> None:
     """Run PTX for its effect, once per element. Its operands are $1 onwards."""
     gl.inline_asm_elementwise(PTX, "=r" + INPUTS, operands, dtype=gl.int32, is_pure=False, pack=1)
+
+
+@gluon.jit
+def evaluate(
+    PTX: gl.constexpr, COUNT: gl.constexpr, INPUTS: gl.constexpr, operands: gl.tuple, TYPE: gl.constexpr = gl.int32
+) -> gl.tuple:
+    """Run PTX for 32-bit results, which are its first operands."""
+    OUTPUTS: gl.constexpr = repeat("=&r,", COUNT - 1) + "=&r"
+    return gl.inline_asm_elementwise(PTX, OUTPUTS + INPUTS, operands, dtype=repeat(TYPE, COUNT), is_pure=False, pack=1)
+
+
+@gluon.constexpr_function
+def _load_four_ptx(space: str) -> str:
+    zeros = " ".join(f"mov.b32 ${index}, 0;" for index in range(4))
+    return f"{{ .reg .pred p; setp.gt.s32 p, $5, 0; {zeros} @p ld.{space}.v4.b32 {{$0, $1, $2, $3}}, [$4]; }}"
+
+
+@gluon.jit
+def load_four(address: gl.tensor, wanted: gl.tensor, TYPE: gl.constexpr = gl.int32) -> gl.tuple:
+    """Four words, or zeros unless `wanted` is positive. A 32-bit address is in shared memory."""
+    if address.dtype == gl.int64:
+        return evaluate(_load_four_ptx("global"), 4, ",l,r", (address, wanted), TYPE)
+    else:
+        return evaluate(_load_four_ptx("shared"), 4, ",r,r", (address, wanted), TYPE)
+
+
+@gluon.jit
+def admit_next() -> None:
+    """Lets the next kernel start now, unless this one is so small that waiting calls would pile up and slow it."""
+    blocks = gl.num_programs(0) * gl.num_programs(1) * gl.num_programs(2)
+    if blocks > evaluate("mov.u32 $0, %nsmid;", 1, "", ())[0] >> 1:
+        gdc_launch_dependents()
+
+
+@gluon.jit
+def await_previous() -> None:
+    gdc_wait()
+    gdc_launch_dependents()
+
+
+@gluon.jit
+def exit_if(condition: gl.tensor) -> None:
+    execute("{ .reg .pred p; setp.ne.s32 p, $1, 0; @p exit; }", ",r", (condition.to(gl.int32),))
+
+
+@gluon.jit
+def shuffle(value: gl.tensor, lane: gl.tensor) -> gl.tensor:
+    """Another lane's value, cut to 32 bits."""
+    operands = value.to(gl.int32), gl.to_tensor(lane)
+    return gl.inline_asm_elementwise("shfl.sync.idx.b32 $0, $1, $2, 31, -1;", "=r,r,r", operands, gl.int32, False, 1)
 
 
 @gluon.constexpr_function

@@ -13,12 +13,12 @@ from .variant import Kernel
 Launcher = Callable[..., None]
 
 
-def launcher(variant: Kernel, gpu: Gpu, grid: tuple[int, ...], arguments: tuple) -> Launcher:
+def launcher(variant: Kernel, gpu: Gpu, grid: tuple[int, ...], arguments: tuple, spare_bytes: int = 0) -> Launcher:
     """`grid` has three axes. Arguments are integers, addresses too, and a call replaces the leading ones."""
     if not gpu.capability:
         return launcher_of_triton(variant, gpu, grid, arguments)
-    spare_bytes = variant.spare_bytes(1)
-    return driver.Launch(*load(variant, gpu), gpu.index, grid, _flat(arguments), variant.dependent, 1, spare_bytes)
+    kernel, spare_bytes = load(variant, gpu), spare_bytes or variant.spare_bytes(1)
+    return driver.Launch(*kernel, gpu.index, grid, _flat(arguments), variant.dependent, spare_bytes=spare_bytes)
 
 
 def tensor_map_launcher(
@@ -46,7 +46,7 @@ def launcher_of_triton(variant: Kernel, gpu: Gpu, grid: tuple[int, ...], argumen
 @functools.cache
 def load(variant: Kernel, gpu: Gpu) -> tuple[cache.Binary, c_void_p]:
     binary = cache.binary_of(variant, gpu.capability)
-    return binary, driver.load(binary, gpu.index, variant.spare_bytes(1 + variant.splits_on(gpu)))
+    return binary, driver.load(binary, gpu.index, variant.most_spare_bytes(gpu))
 
 
 def _flat(arguments: Sequence) -> list[int]:

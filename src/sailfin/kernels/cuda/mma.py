@@ -1,4 +1,4 @@
-"""The `mma.sync` kernel: for a few tokens on Hopper, and for any number on other GPUs from sm80.
+"""The `mma.sync` kernel: for any number of tokens from sm80, and on Hopper for a few long rows or for experts.
 
 It computes y^T = W x^T, so that decoded weights are the wide operand. A block owns its outputs over all of K; its warps
 take turns at the steps and add their sums at the end, so it needs no scratch memory.
@@ -7,12 +7,13 @@ take turns at the steps and add their sums at the end, so it needs no scratch me
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy, mma_v2
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from . import epilogue
 from .codec import Codec
 from .fragments import decode, group_scales, operand_type
-from .intrinsics import along, async_load, barrier, codec_of
+from .intrinsics import admit_next, along, async_load, await_previous, barrier, codec_of, exit_if
+from .pairs import find_pairs, nth_pair
+from .routing import take_route
 from .stream import fill_queue, open_stream, sweep
 from .variant import Tile
 
@@ -36,14 +37,32 @@ def _output_layout(tile: Tile) -> gl.BlockedLayout:
 
 @gluon.constexpr_function
 def _scales_sums(tile: Tile, codec: Codec) -> bool:
-    """With few tokens, a group has fewer sums to scale than weights."""
-    exact_values = codec.scaled and not codec.scalar.is_float and codec.zeros != "float"
-    return exact_values and codec.groups_per_row * tile.tokens <= 32
+    return codec.scales_sums(tile.tokens)
 
 
 @gluon.constexpr_function
 def _parts(tile: Tile, codec: Codec) -> int:
     return max(tile.parts, codec.groups_per_row if _scales_sums(tile, codec) else 1)
+
+
+@gluon.jit
+def _rows_of_x(x: gl.tensor, x_stride: gl.tensor, origins: gl.tensor, tokens: gl.tuple, V: gl.constexpr) -> gl.tuple:
+    """Each token's row, and whether there is one, laid out as x is loaded. Routed rows may lie elsewhere in x."""
+    TILE: gl.constexpr = V.tile
+    first_token, M, pairs, top_k = tokens
+    if TILE.stages > 0:
+        token = first_token + along(TILE.tokens, 1, _copy_layout(TILE))
+    else:
+        token = first_token + along(TILE.tokens, 2, gl.DotOperandLayout(1, _sums_layout(TILE), 2))
+    if V.self_routed:
+        token = nth_pair(pairs, token)
+    present = token < M
+    if V.grouped and V.gate is not None:
+        if V.self_routed:
+            token //= top_k
+        else:
+            token = gl.load(origins + 2 * token, present & (origins.to(gl.int64) != 0), other=token)
+    return x + token.to(gl.int64) * x_stride, present
 
 
 @gluon.jit
@@ -57,13 +76,12 @@ def _locate_x(
     TILE: gl.constexpr,
 ) -> gl.tuple:
     """Pointers to a part of each warp's step of x, with the inputs along AXIS, and where they are in range."""
-    x, x_stride, first_token, M, start, end, _ = context
-    token = first_token + along(TILE.tokens, 3 - AXIS, LAYOUT)
+    rows, present, start, end, _ = context
     turn = along(TILE.warps_k, 0, LAYOUT) * 128
     k = PART * (128 // PARTS) + along(128 // PARTS, AXIS, LAYOUT)
     first_k = start + step * 128
     # K is a multiple of 64, so a mask is the same for half a step.
-    return x + turn + k + first_k + token.to(gl.int64) * x_stride, (first_k + turn + k // 64 * 64 < end) & (token < M)
+    return rows + turn + k + first_k, (first_k + turn + k // 64 * 64 < end) & present
 
 
 @gluon.jit
@@ -151,11 +169,15 @@ def mma_kernel(
     y: gl.tensor,
     row_scales: gl.tensor,
     packed: gl.tensor,
+    routes: gl.tensor,
+    origins: gl.tensor,
     M: gl.tensor,
     N: gl.tensor,
     K: gl.tensor,
     bias_at: gl.tensor,
     runs: gl.tuple,
+    expert_bytes: gl.tensor,
+    stack: gl.tuple,
     V: gl.constexpr,
 ) -> None:
     TILE: gl.constexpr = V.tile
@@ -164,13 +186,25 @@ def mma_kernel(
     WARPS_K: gl.constexpr = TILE.warps_k
     OUT: gl.constexpr = _output_layout(TILE)
     PAIRS: gl.constexpr = gl.SliceLayout(2, gl.SliceLayout(0, OUT))
-    if V.dependent:
-        gdc_launch_dependents()
-    # The grid is (tokens within a band, outputs, bands), so that a band's x stays in L2.
-    first_token = (gl.program_id(2) * gl.num_programs(0) + gl.program_id(0)) * TOKENS
+    pairs = M
+    if V.self_routed:
+        expert, pairs = find_pairs(routes, gl.program_id(2), M, stack, V)
+        packed, first_token = packed + expert * expert_bytes, gl.to_tensor(0)
+    elif V.grouped:
+        expert, first_token, M, _ = take_route(routes, gl.program_id(2), V)
+        packed += expert * expert_bytes
+        exit_if(M == 0)
+    else:
+        if V.dependent:
+            admit_next()
+        # The grid is (tokens within a band, outputs, bands), so that a band's x stays in L2.
+        first_token = (gl.program_id(2) * gl.num_programs(0) + gl.program_id(0)) * TOKENS
+    rows, present = _rows_of_x(x, x_stride, origins, (first_token, M, pairs, stack[1]), V)
     first_output = gl.program_id(1) * OUTPUTS
     n = first_output + 2 * gl.arange(0, OUTPUTS // 2, layout=gl.SliceLayout(0, PAIRS))[None, :]
     token = gl.arange(0, TOKENS, layout=gl.SliceLayout(1, PAIRS))[:, None]
+    if V.self_routed:
+        token = nth_pair(pairs, token)
     affine = epilogue.load_affine(packed, bias_at, n, N, True, V)
     if TILE.stages > 0:
         STAGES: gl.constexpr = TILE.stages
@@ -189,10 +223,10 @@ def mma_kernel(
             stream = open_stream(packed, runs, first_output, N, V, coming)
             opened += ((stream, fill_queue(stream, gl.to_tensor(0), runs[coming][2], V, coming)),)
         if V.dependent and run == 0:
-            gdc_wait()
+            await_previous()
         stream, queue = opened[run]
         steps = runs[run][2]
-        context = x, x_stride, first_token, M, start, gl.minimum(start + steps * 128, K), ring
+        context = rows, present, start, gl.minimum(start + steps * 128, K), ring
         sums = _multiply_run(sums, context, queue, stream, steps, V, run)
         start += steps * 128
 
@@ -200,5 +234,5 @@ def mma_kernel(
     sums = gl.convert_layout(sums.reshape(WARPS_K, TOKENS, OUTPUTS // 2, 2), OUT)
     even, odd = gl.split(gl.sum(sums, 0))
     even, odd = gl.convert_layout(even, PAIRS), gl.convert_layout(odd, PAIRS)
-    even, odd = epilogue.apply_affine(even, odd, affine, row_scales, first_token + token, M, V)
+    even, odd = epilogue.apply_affine(even, odd, affine, row_scales, first_token, token, V)
     epilogue.store(y, even, odd, first_token, token, n, M, N, V)

@@ -4,6 +4,8 @@ import triton
 import triton.language as tl
 
 from .codec import BYTE_SHIFT, Codec
+from .gating import gated
+from .routing import take_route
 from .variant import Matmul
 
 _BYTE_SHIFT = tl.constexpr(BYTE_SHIFT)
@@ -86,18 +88,28 @@ def triton_kernel(
     y: tl.tensor,
     row_scales: tl.tensor,
     packed: tl.tensor,
+    routes: tl.tensor,
+    origins: tl.tensor,
     M: tl.tensor,
     N: tl.tensor,
     K: tl.tensor,
     bias_at: tl.tensor,
     runs: tl.tuple,
+    expert_bytes: tl.tensor,
     V: tl.constexpr,
 ) -> None:
     TILE: tl.constexpr = V.tile
     TOKENS: tl.constexpr = TILE.tokens
     OUTPUTS: tl.constexpr = TILE.outputs
-    token_tiles = tl.cdiv(M, TOKENS)
-    m = (tl.program_id(0) % token_tiles * TOKENS + tl.arange(0, TOKENS)).to(tl.int64)[None, :]
+    token_tiles = tl.num_programs(0) // tl.cdiv(N, OUTPUTS)
+    if V.grouped:
+        expert, first_token, M, _ = take_route(routes, tl.program_id(0) % token_tiles, V)
+        packed += expert * expert_bytes
+        if M == 0:
+            return
+    else:
+        first_token = tl.program_id(0) % token_tiles * TOKENS
+    m = (first_token + tl.arange(0, TOKENS)).to(tl.int64)[None, :]
     n = tl.program_id(0) // token_tiles * OUTPUTS + tl.arange(0, OUTPUTS)
     sums = tl.zeros([OUTPUTS, TOKENS], tl.float32)
     start = 0
@@ -118,4 +130,8 @@ def triton_kernel(
         factors = factors * tl.load(row_scales + m, m < M)
     sums *= factors
     sums += tl.load((packed + bias_at).to(tl.pointer_type(tl.float32)) + n, (n < N) & (bias_at != 0), other=0.0)
+    if V.gate is not None:
+        even, odd = tl.split(sums.reshape(OUTPUTS // 2, 2, TOKENS).permute(0, 2, 1))
+        sums, N = gated(even, odd, V), N // 2
+        n = tl.program_id(0) // token_tiles * (OUTPUTS // 2) + tl.arange(0, OUTPUTS // 2)[:, None]
     tl.store(y + m * N + n, sums.to(y.dtype.element_ty), (m < M) & (n < N))

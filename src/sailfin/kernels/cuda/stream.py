@@ -1,9 +1,9 @@
 """Weights from memory to registers, a few steps ahead of their use.
 
-They are stored in register order, so each warp fetches its own tiles and waits for no other. With a few tokens the
-queue is in registers, which has the least latency. Otherwise it is in shared memory: the assembler waits for all
-loads to registers at once, so only asynchronous copies overlap a long loop. Gluon would put block-wide barriers around
-those, hence the PTX.
+They are stored in register order, so each warp fetches its own tiles and waits for no other. For the `mma` kernel's
+smallest tiles the queue is in registers. Otherwise it is in shared memory: the assembler waits for all loads to
+registers at once, so only asynchronous copies overlap a long loop. Gluon would put block-wide barriers around those,
+hence the PTX.
 
 Tensors here are [tiles, 32 lanes]: one scalar per thread and tile.
 """
@@ -29,19 +29,24 @@ def _lanes_layout(tile: Tile) -> gl.DistributedLinearLayout:
 
 
 @gluon.jit
+def locate_tile(packed: gl.tensor, run: gl.tuple, tile: gl.tensor, CODEC: gl.constexpr) -> gl.tuple:
+    """The addresses of a tile's codes and table."""
+    codes_at, table_at, steps = run
+    rows = 1 if CODEC.steps_per_row == 0 else gl.cdiv(steps, CODEC.steps_per_row)
+    codes = packed.to(gl.int64) + codes_at + tile.to(gl.int64) * steps * CODEC.step_bytes
+    return codes, packed.to(gl.int64) + table_at + tile.to(gl.int64) * rows * CODEC.row_bytes
+
+
+@gluon.jit
 def open_stream(
     packed: gl.tensor, runs: gl.tuple, first_output: gl.tensor, N: gl.tensor, V: gl.constexpr, RUN: gl.constexpr
 ) -> gl.tuple:
     """Each tile's codes and table, its warp's turn at the steps, its first slot in the queue, and the lanes."""
     TILE: gl.constexpr = V.tile
-    CODEC: gl.constexpr = codec_of(V, RUN)
-    codes_at, table_at, steps = runs[RUN]
     index = along(TILE.warps * TILE.rows, 0, _lanes_layout(TILE))
     # Warps past the last tile repeat it, and store nothing.
-    tile = gl.minimum(first_output // 16 + index % (TILE.rows * TILE.warps_n), (N - 1) // 16).to(gl.int64)
-    rows = 1 if CODEC.steps_per_row == 0 else gl.cdiv(steps, CODEC.steps_per_row)
-    codes = packed.to(gl.int64) + codes_at + tile * steps * CODEC.step_bytes
-    table = packed.to(gl.int64) + table_at + tile * rows * CODEC.row_bytes
+    tile = gl.minimum(first_output // 16 + index % (TILE.rows * TILE.warps_n), (N - 1) // 16)
+    codes, table = locate_tile(packed, runs[RUN], tile, codec_of(V, RUN))
     slots = spare_shared(V.queue_from_end) + index * V.slot_bytes if TILE.stages > 0 else index
     turn = index // (TILE.rows * TILE.warps_n) % TILE.warps_k
     return codes, table, turn, slots, along(32, 1, _lanes_layout(TILE))
@@ -123,7 +128,7 @@ def _copy_ptx(codec: Codec) -> str:
 
 
 @gluon.jit
-def _copy(
+def copy_step(
     slot_offset: gl.tensor, stream: gl.tuple, step: gl.tensor, AHEAD: gl.constexpr, last: gl.tensor, CODEC: gl.constexpr
 ) -> None:
     """Past the last step a slot fills with zeros."""
@@ -144,7 +149,7 @@ def _wait_ptx(tile: Tile) -> str:
 
 
 @gluon.jit
-def _take(slot_offset: gl.tensor, stream: gl.tuple, CODEC: gl.constexpr) -> gl.tuple:
+def take_step(slot_offset: gl.tensor, stream: gl.tuple, CODEC: gl.constexpr) -> gl.tuple:
     WORDS: gl.constexpr = CODEC.code_words + CODEC.table_words
     slots, lane = stream[3], stream[4]
     entries = slots + CODEC.step_bytes + lane // 4 * (4 * CODEC.table_words)
@@ -158,6 +163,29 @@ def _take(slot_offset: gl.tensor, stream: gl.tuple, CODEC: gl.constexpr) -> gl.t
     )
 
 
+@gluon.constexpr_function
+def _pace_ptx(tile: Tile) -> str:
+    return f"""{{ .reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [$1], $2;
+@!p cp.async.wait_group {tile.window - 1}; }}"""
+
+
+@gluon.jit
+def pace(released: gl.tensor, phase: gl.tensor, V: gl.constexpr) -> None:
+    """Keeps few copies on their way until a barrier says that the previous kernel is over: more would delay it."""
+    execute(_pace_ptx(V.tile), ",r,r", (released, phase))
+
+
+@gluon.jit
+def top_up(stream: gl.tuple, first: gl.tensor, last: gl.tensor, released: gl.tensor, V: gl.constexpr) -> None:
+    """Fills the first run's queue past its window."""
+    TILE: gl.constexpr = V.tile
+    for slot in gl.static_range(gl.constexpr(TILE.window), gl.constexpr(TILE.depth)):
+        if first + slot < last:
+            pace(released, gl.to_tensor(0), V)
+            copy_step(slot * TILE.warps * TILE.rows * V.slot_bytes, stream, first, slot, last, codec_of(V, 0))
+        execute("cp.async.commit_group;", "", ())
+
+
 @gluon.jit
 def fill_queue(stream: gl.tuple, first: gl.tensor, last: gl.tensor, V: gl.constexpr, RUN: gl.constexpr) -> gl.tuple:
     """Start the first loads. Packed weights never change, so this may come before the wait for earlier kernels."""
@@ -168,9 +196,9 @@ def fill_queue(stream: gl.tuple, first: gl.tensor, last: gl.tensor, V: gl.conste
     queue: gl.tuple = ()
     for _ in gl.static_range(CODEC.code_words + CODEC.table_words):
         blank += (gl.to_tensor(0),)
-    for slot in gl.static_range(DEPTH):
+    for slot in gl.static_range(DEPTH if RUN > 0 else gl.constexpr(TILE.window or DEPTH)):
         if TILE.stages > 0:
-            _copy(slot * TILE.warps * TILE.rows * V.slot_bytes, stream, first, slot * TILE.warps_k, last, CODEC)
+            copy_step(slot * TILE.warps * TILE.rows * V.slot_bytes, stream, first, slot * TILE.warps_k, last, CODEC)
             execute("cp.async.commit_group;", "", ())
         else:
             queue += (_fetch(blank, stream, first, slot * TILE.warps_k, last, CODEC),)
@@ -199,9 +227,9 @@ def sweep(
         offset = 0
         for step in range(first, last, STRIDE):
             execute(_wait_ptx(TILE), "", ())
-            state = multiply(state, context, _take(offset, stream, CODEC), step, V, RUN)
+            state = multiply(state, context, take_step(offset, stream, CODEC), step, V, RUN)
             execute("bar.warp.sync -1;", "", ())  # lanes read table entries that other lanes copy
-            _copy(offset, stream, step, DEPTH * STRIDE, last, CODEC)
+            copy_step(offset, stream, step, DEPTH * STRIDE, last, CODEC)
             execute("cp.async.commit_group;", "", ())
             offset = gl.where(offset == (DEPTH - 1) * SLOT, 0, offset + SLOT)
         execute("cp.async.wait_all;", "", ())

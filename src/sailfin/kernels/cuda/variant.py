@@ -6,6 +6,8 @@ from typing import Any, Literal, NamedTuple
 import torch
 
 from ...bits import round_up
+from ...gates import Gate
+from ..eight_bit import LARGEST, weight_gain
 from .codec import STEP, TILE, Codec
 from .decoder import BFLOAT16, FLOAT16, Activation, Decoder, shortfall
 from .gpu import Gpu
@@ -13,8 +15,7 @@ from .gpu import Gpu
 MAX_SPLIT = 8  # blocks in a cluster
 RECIPROCAL_BITS = 30
 QUAD_BYTES = 32 * 4 * 4
-INBOX_HEADER = 128
-PREPARE_BLOCK = 1024
+INBOX_HEADER = RESIDENT_HEADER = 128  # a barrier
 TYPE_NAMES = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32"}
 
 
@@ -38,23 +39,24 @@ class Kernel:
         """Shared memory past what the compiler allocates."""
         return 0
 
-    def splits_on(self, gpu: Gpu) -> bool:
-        return False
+    def most_spare_bytes(self, gpu: Gpu) -> int:
+        return 0
 
 
 @dataclass(frozen=True)
 class Tile:
     """The share of the output that one block computes, and how its warps divide it."""
 
-    kernel: Literal["wgmma", "mma", "triton"]
+    kernel: Literal["wgmma", "resident", "mma", "triton"]
     tokens: int
     warps_n: int  # side by side along the outputs
     rows: int = 1  # tiles of 16 outputs in each warp
     warps_k: int = 1  # taking turns at the steps of K
-    stages: int = 0  # steps of x in shared memory; 0: x and the weights go straight to registers
+    stages: int = 0  # steps of x in a ring in shared memory; an `mma` tile with none loads straight to registers
     depth: int = 2  # steps of weights on their way
     registers: int = 255
     persistent: bool = False  # a block works through many tiles, and never shares one
+    window: int = 0  # if not 0, the most steps on their way while the previous kernel runs
 
     @property
     def parts(self) -> int:
@@ -70,6 +72,10 @@ class Tile:
         return self.warps_n * self.warps_k
 
     @property
+    def queues_in_shared(self) -> bool:
+        return self.stages > 0 or self.kernel == "resident"
+
+    @property
     def splits(self) -> bool:
         """Whether blocks can share a tile, each taking a part of K."""
         return self.kernel == "wgmma" and not self.persistent
@@ -78,10 +84,6 @@ class Tile:
     def band(self) -> int:
         """How many tiles of tokens sweep over the outputs together."""
         return 1024 // self.tokens
-
-    @property
-    def ring_bytes(self) -> int:
-        return self.stages * self.warps_k * self.tokens * STEP * 2
 
     @property
     def quads(self) -> int:
@@ -97,10 +99,37 @@ class Matmul(Kernel):
     paired: bool  # two neighbouring outputs can be stored at once
     dependent: bool
     wide: bool = False  # multiplies in float32
+    gate: Gate | None = None
+    grouped: bool = False  # each tile of rows has its own expert
+    eight_bit: str | None = None  # the type of both operands
+    scatters: bool = False  # puts x in the order of the weights itself
+    self_routed: bool = False  # finds its rows in the ids
 
     @property
     def activation(self) -> Activation:
-        return activation_of(self.dtype)
+        """What weights are decoded to."""
+        return FLOAT16 if self.eight_bit else activation_of(self.dtype)
+
+    @property
+    def operand_bytes(self) -> int:
+        return 1 if self.eight_bit else 2
+
+    @property
+    def operand_name(self) -> str:
+        return {"fp8": "fp8e4nv", "int8": "int8", None: TYPE_NAMES[self.activation.dtype]}[self.eight_bit]
+
+    @property
+    def result_name(self) -> str:
+        """Of a 16-bit y, in PTX."""
+        return activation_of(self.dtype).name
+
+    @property
+    def parts(self) -> int:
+        return 2 if self.eight_bit else self.tile.parts
+
+    @property
+    def ring_bytes(self) -> int:
+        return self.tile.stages * self.tile.warps_k * self.tile.tokens * STEP * self.operand_bytes
 
     @property
     def scales_rows(self) -> bool:
@@ -108,12 +137,16 @@ class Matmul(Kernel):
 
     @property
     def gain(self) -> float:
-        return 1.0 if self.tile.kernel == "triton" else 2.0 ** shortfall(self.codecs[0], self.activation)
+        codec = self.codecs[0]
+        if self.eight_bit:
+            return 1 / weight_gain(self.eight_bit, codec.scalar, codec.scaled, codec.zeros != "none")
+        return 1.0 if self.tile.kernel == "triton" else 2.0 ** shortfall(codec, self.activation)
 
     @property
     def slot_bytes(self) -> int:
-        """One step of one tile of weights."""
-        return max(codec.step_bytes + codec.row_bytes for codec in self.codecs)
+        """One step of one tile of weights. Copies to whole lines are faster, but the resident kernel needs the room."""
+        size = max(codec.step_bytes + codec.row_bytes for codec in self.codecs)
+        return round_up(size, 128) if self.tile.stages else size
 
     # The kernels lay out the end of shared memory themselves. From the end: barriers, the queue of weights, an inbox.
     @property
@@ -135,33 +168,54 @@ class Matmul(Kernel):
 
     def shared_bytes(self, split: int) -> int:
         """With room for what the compiler adds."""
-        return self.tile.ring_bytes + self.spare_bytes(split) + 256
+        return self.ring_bytes + self.spare_bytes(split) + 256
+
+    def places(self, shared_bytes: int, gpu: Gpu) -> int:
+        """How many blocks fit on one processor."""
+        registers = 32 * self.tile.warps * self.tile.registers + 128 * 24 * (self.tile.kernel == "wgmma")
+        return min(65536 // registers, (gpu.shared_bytes + 1024) // (shared_bytes + 1024))
 
     def splits_on(self, gpu: Gpu) -> bool:
         return self.tile.splits and self.shared_bytes(2) <= gpu.shared_bytes
 
-    def prepare(self, gathers: bool) -> "Prepare":
-        return Prepare(self.dtype, gathers, self.dependent)
+    def most_spare_bytes(self, gpu: Gpu) -> int:
+        if self.tile.kernel == "resident":
+            return gpu.shared_bytes - RESIDENT_HEADER
+        return self.spare_bytes(1 + self.splits_on(gpu))
+
+    def prepare(self, gathers: bool, aligned: bool = False) -> "Prepare":
+        routed = None if not self.grouped else "tokens" if self.gate else "experts"
+        gathers &= not self.scatters
+        return Prepare(self.dtype, gathers, self.dependent, aligned and not gathers, routed, self.eight_bit)
 
     def decoder(self, run: int, words: list[str]) -> Decoder:
         return Decoder(self.codecs[run], self.activation, words)
 
     def source(self) -> Source:
-        tile, operand = self.tile, TYPE_NAMES[self.activation.dtype]
+        tile, operand = self.tile, self.operand_name.replace("int", "i")
         types = {
             "x": "*" + operand,
             "x_stride": "i64",
             "y": "*" + TYPE_NAMES[self.dtype],
             "row_scales": "*fp32",
             "packed": "*u8",
+            "routes": "*i32" if self.self_routed else "*i64",
+            "origins": "*i32",
+            "expert_bytes": "i64",
             "bias_at": "i64",
+            "stack": ("i32", "i32", "i32"),
             "runs": (("i64", "i64", "i32"),) * len(self.codecs),
         }
-        aligned = ("x", "x_stride", "packed", "K")
+        aligned: tuple[str, ...] = ("x", "x_stride", "packed", "K", "expert_bytes")
         if tile.kernel == "triton":
             from .portable import triton_kernel
 
             return Source(triton_kernel, types, aligned, {"num_warps": tile.warps, "num_stages": 1})
+        if tile.kernel == "resident":
+            from .resident import resident_kernel
+
+            options = {"num_warps": tile.warps, "maxnreg": tile.registers}
+            return Source(resident_kernel, types | {"scatter_at": "i64"}, aligned, options)
         if tile.kernel == "mma":
             from .mma import mma_kernel
 
@@ -171,11 +225,12 @@ class Matmul(Kernel):
 
         from .wgmma import wgmma_kernel
 
-        types["x"] = f"tensordesc<{operand}[{tile.tokens}, 128],{NVMMASharedLayout(128, 16)!r}>"
+        types["x"] = f"tensordesc<{operand}[{tile.tokens}, 128],{NVMMASharedLayout(128, 8 * self.operand_bytes)!r}>"
         # A block starts with equal shares; its producer then hands all but 24 registers to the consumers.
         consumers = tile.warps_n // 4
         share = -(-(consumers * tile.registers + 24) // (8 * (consumers + 1))) * 8
-        return Source(wgmma_kernel, types, ("packed",), {"num_warps": tile.warps, "maxnreg": share})
+        aligned = ("packed", "expert_bytes") + ("row_scales",) * (not self.grouped)
+        return Source(wgmma_kernel, types, aligned, {"num_warps": tile.warps, "maxnreg": share})
 
 
 @dataclass(frozen=True)
@@ -183,6 +238,17 @@ class Prepare(Kernel):
     dtype: torch.dtype
     gathers: bool
     dependent: bool
+    aligned: bool = False  # rows of x are contiguous, in whole vectors of 16 bytes
+    routed: str | None = None  # rows have "experts"; or those and "tokens", which say where they lie in x
+    eight_bit: str | None = None
+
+    @property
+    def block(self) -> int:
+        return 4096 if self.aligned else 1024
+
+    @property
+    def largest(self) -> float:
+        return LARGEST[str(self.eight_bit)]
 
     @property
     def scales_rows(self) -> bool:
@@ -195,11 +261,44 @@ class Prepare(Kernel):
             "x": "*" + TYPE_NAMES[self.dtype],
             "row_stride": "i64",
             "column_stride": "i64",
-            "prepared": "*" + TYPE_NAMES[activation_of(self.dtype).dtype],
+            "prepared": "*i8" if self.eight_bit else "*" + TYPE_NAMES[activation_of(self.dtype).dtype],
             "row_scales": "*fp32",
             "gather": "*i32",
+            "origins": "*i32",
+            "expert_bytes": "i64",
         }
-        return Source(prepare_kernel, types, ("prepared", "gather", "width"), {"num_warps": 4})
+        aligned = ("prepared", "gather", "width") + ("x", "row_stride", "K") * self.aligned
+        return Source(prepare_kernel, types, aligned, {"num_warps": 8 if self.aligned else 4})
+
+
+@dataclass(frozen=True)
+class Route(Kernel):
+    bins: int  # a power of two, at least the number of experts
+    block: int
+    dependent: bool
+
+    def source(self) -> Source:
+        from .routing import route_kernel
+
+        types = {"ids": "*i32", "routes": "*i64", "origins": "*i32", "rows": "*i32"}
+        return Source(route_kernel, types, (), {"num_warps": min(16, self.block // 128)})
+
+
+@dataclass(frozen=True)
+class Combine(Kernel):
+    dtype: torch.dtype
+    weights_dtype: torch.dtype
+    aligned: bool
+    dependent: bool
+    block = 1024
+    slots = 8
+
+    def source(self) -> Source:
+        from .routing import combine_kernel
+
+        values = "*" + TYPE_NAMES[self.dtype]
+        types = {"y": values, "rows": "*i32", "weights": "*" + TYPE_NAMES[self.weights_dtype], "out": values}
+        return Source(combine_kernel, types, ("y", "out", "H") * self.aligned, {"num_warps": 4})
 
 
 def activation_of(dtype: torch.dtype) -> Activation:

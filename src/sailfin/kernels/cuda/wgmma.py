@@ -7,24 +7,22 @@ filled through TMA. A block either works through many tiles, or shares one tile 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+from triton.experimental.gluon.language.nvidia.hopper import tma
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from . import cluster, epilogue
+from . import cluster, epilogue, ring
 from .fragments import decode
-from .intrinsics import along, await_phase, codec_of, execute, spare_shared, tma_load
-from .stream import fill_queue, open_stream, sweep
-from .variant import Tile
-
-_INIT = gl.constexpr("""{ .reg .pred p; .reg .b32 thread; mov.u32 thread, %tid.x; setp.eq.s32 p, thread, 0;
-@p mbarrier.init.shared::cta.b64 [$1], $2; }""")
-_RELEASE = gl.constexpr("""{ .reg .pred p; elect.sync _|p, -1; setp.ge.and.s32 p, $2, 0, p;
-@p mbarrier.arrive.shared::cta.b64 _, [$1]; }""")
+from .intrinsics import along, codec_of
+from .routing import read_route, take_route
+from .stream import fill_queue, open_stream, sweep, top_up
+from .variant import Matmul, Tile
 
 
 @gluon.constexpr_function
-def _sums_layout(tile: Tile) -> gl.NVMMADistributedLayout:
-    return gl.NVMMADistributedLayout([3, 0], [tile.warps_n, 1], [16, tile.tokens, 16])
+def _sums_layout(variant: Matmul) -> gl.NVMMADistributedLayout:
+    tile = variant.tile
+    tokens = min(tile.tokens, 128) if variant.eight_bit == "int8" else tile.tokens  # Triton has no wider one
+    return gl.NVMMADistributedLayout([3, 0], [tile.warps_n, 1], [16, tokens, 32 // variant.operand_bytes])
 
 
 @gluon.constexpr_function
@@ -38,139 +36,154 @@ def _pairs_layout(tile: Tile) -> gl.DistributedLinearLayout:
 
 
 @gluon.jit
-def _share(M: gl.tensor, N: gl.tensor, K: gl.tensor, reciprocal: gl.tensor, TILE: gl.constexpr) -> gl.tuple:
-    """The range of this block's tiles, and of its steps.
-
-    Persistent blocks stride over all tiles. Otherwise the grid is (split of K, tokens, outputs).
-    """
+def _share(sizes: gl.tuple, V: gl.constexpr) -> gl.tuple:
+    """The range of this block's tiles, and of its steps. Persistent blocks stride over all tiles."""
+    TILE: gl.constexpr = V.tile
+    M, N, K, reciprocal, _, _ = sizes
     steps = gl.cdiv(K, 128)
     if TILE.persistent:
-        tiles = gl.cdiv(M, TILE.tokens) * gl.cdiv(N, TILE.outputs)
+        tiles = (M if V.grouped else gl.cdiv(M, TILE.tokens)) * gl.cdiv(N, TILE.outputs)
         return (gl.program_id(0), tiles, gl.num_programs(0)), gl.to_tensor(0), steps
     else:
         start = steps * gl.program_id(0)
-        return (0, 1, 1), cluster.over_split(start, reciprocal), cluster.over_split(start + steps, reciprocal)
+        first, last = cluster.over_split(start, reciprocal), cluster.over_split(start + steps, reciprocal)
+        return (0, gl.minimum(M, 1) if V.grouped else 1, 1), first, last
 
 
 @gluon.jit
-def _origin(tile: gl.tensor, M: gl.tensor, N: gl.tensor, TILE: gl.constexpr) -> gl.tuple:
-    """A tile's first token and output. Bands of tokens sweep over the outputs, so a band's x stays in L2."""
-    if TILE.persistent:
+def _origin(tile: gl.tensor, sizes: gl.tuple, V: gl.constexpr) -> gl.tuple:
+    """A tile's expert, its first and end token, and its first output.
+
+    Bands of tokens sweep over the outputs, so a band's x stays in L2.
+    """
+    TILE: gl.constexpr = V.tile
+    M, N, _, _, route, routes = sizes
+    if TILE.persistent and V.grouped:
+        across = gl.cdiv(N, TILE.outputs)
+        return read_route(routes, tile // across)[:3] + (tile % across * TILE.outputs,)
+    elif TILE.persistent:
         per_band = TILE.band * gl.cdiv(N, TILE.outputs)
         top = tile // per_band * TILE.band
         height = gl.minimum(gl.cdiv(M, TILE.tokens) - top, TILE.band)
-        return (top + tile % per_band % height) * TILE.tokens, tile % per_band // height * TILE.outputs
+        return 0, (top + tile % per_band % height) * TILE.tokens, M, tile % per_band // height * TILE.outputs
     else:
-        return gl.program_id(1) * TILE.tokens, gl.program_id(2) * TILE.outputs
+        return route[0], route[1], M, gl.program_id(1 if V.grouped else 2) * TILE.outputs
 
 
 @gluon.jit
-def _empty(slot: gl.tensor, V: gl.constexpr) -> gl.tensor:
-    """The barrier that says a slot is free. Each warp arrives by itself, where Gluon's would make all warps meet."""
-    return spare_shared(V.barriers_from_end) + 8 * slot
-
-
-@gluon.jit
-def _release(slot: gl.tensor, V: gl.constexpr) -> None:
-    execute(_RELEASE, ",r,r", (_empty(slot, V), slot))
-
-
-@gluon.jit
-def _advance(slot: gl.tensor, phase: gl.tensor, STAGES: gl.constexpr) -> gl.tuple:
-    wraps = slot == STAGES - 1
-    return gl.where(wraps, 0, slot + 1), phase ^ wraps.to(gl.int32)
-
-
-@gluon.jit
-def _produce(
-    x: tma.tensor_descriptor,
-    ring: gl.shared_memory_descriptor,
-    full: gl.shared_memory_descriptor,
-    M: gl.tensor,
-    N: gl.tensor,
-    K: gl.tensor,
-    reciprocal: gl.tensor,
-    V: gl.constexpr,
-) -> None:
-    TILE: gl.constexpr = V.tile
-    tiles, first, last = _share(M, N, K, reciprocal, TILE)
+def _produce(sizes: gl.tuple, V: gl.constexpr) -> None:
+    tiles, first, last = _share(sizes, V)
     cluster.arrive(V)
+    barriers = ring.locate_barriers(V)
     slot, phase = gl.to_tensor(0), gl.to_tensor(1)
     for tile in range(tiles[0], tiles[1], tiles[2]):
-        first_token = _origin(tile, M, N, TILE)[0]
+        first_token = _origin(tile, sizes, V)[1]
         gdc_wait()
+        if not V.grouped:
+            gdc_launch_dependents()  # no sooner: a pile of waiting calls slows small ones
         for step in range(first, last):
-            await_phase(_empty(slot, V), phase)
-            mbarrier.expect(full.index(slot), x.block_type.nbytes)
-            tma_load(x, [first_token, step * 128], full.index(slot), ring.index(slot))
-            slot, phase = _advance(slot, phase, TILE.stages)
+            ring.fill(barriers, slot, phase, (step * 128, first_token), V)
+            slot, phase = ring.advance(slot, phase, V)
 
 
 @gluon.jit
 def _multiply(
-    state: gl.tuple, context: gl.tuple, words: gl.tuple, step: gl.tensor, V: gl.constexpr, RUN: gl.constexpr
+    state: gl.tuple,
+    context: gl.tuple,
+    words: gl.tuple,
+    step: gl.tensor,
+    V: gl.constexpr,
+    RUN: gl.constexpr,
 ) -> gl.tuple:
     """Each part is decoded while the tensor cores work on the one before, which may belong to the last step."""
-    TILE: gl.constexpr = V.tile
-    PARTS: gl.constexpr = TILE.parts
+    PARTS: gl.constexpr = V.parts
     WIDTH: gl.constexpr = 128 // PARTS
     sums, slot, phase, held = state
-    ring, full = context
+    slots, barriers = context
     for part in gl.static_range(PARTS):
         w = decode(words, part, PARTS, codec_of(V, RUN).scaled, V, RUN)
-        w = gl.convert_layout(w, gl.DotOperandLayout(0, _sums_layout(TILE), 2), assert_trivial=True)
+        w = gl.convert_layout(w, gl.DotOperandLayout(0, _sums_layout(V), 4 // V.operand_bytes), assert_trivial=True)
         if part == 0:
-            mbarrier.wait(full.index(slot), phase)
-        x = ring.index(slot).slice(part * WIDTH, WIDTH, dim=1).permute((1, 0))
+            ring.await_full(barriers, slot, phase)
+        x = slots.index(slot).slice(part * WIDTH, WIDTH, dim=1).permute((1, 0))
         sums = hopper.warpgroup_mma(w, x, sums, is_async=True)
         sums = hopper.warpgroup_mma_init(hopper.warpgroup_mma_wait(1, deps=(sums,)))
         if part == 0:
-            _release(held, V)
-    next_slot, phase = _advance(slot, phase, TILE.stages)
+            ring.release(barriers, held)
+    next_slot, phase = ring.advance(slot, phase, V)
     return sums, next_slot, phase, slot
 
 
 @gluon.jit
+def _start_run(
+    packed: gl.tensor,
+    runs: gl.tuple,
+    first_output: gl.tensor,
+    N: gl.tensor,
+    steps: gl.tuple,
+    V: gl.constexpr,
+    RUN: gl.constexpr,
+) -> gl.tuple:
+    """A run's stream, and its part of these steps."""
+    first, last = steps
+    for run in gl.static_range(RUN):
+        first, last = first - runs[run][2], last - runs[run][2]
+    stream = open_stream(packed, runs, first_output, N, V, RUN)
+    return stream, gl.maximum(first, 0), gl.minimum(last, runs[RUN][2])
+
+
+@gluon.jit
+def _queue_tile(stack: gl.tuple, runs: gl.tuple, tile: gl.tensor, sizes: gl.tuple, V: gl.constexpr) -> None:
+    tiles, first, last = _share(sizes, V)
+    if tile < tiles[1]:
+        expert, _, _, first_output = _origin(tile, sizes, V)
+        stream, begin, end = _start_run(stack[0] + expert * stack[1], runs, first_output, sizes[1], (first, last), V, 0)
+        fill_queue(stream, begin, end, V, 0)
+
+
+@gluon.jit
 def _consume(
-    ring: gl.shared_memory_descriptor,
-    full: gl.shared_memory_descriptor,
+    slots: gl.shared_memory_descriptor,
     y: gl.tensor,
     row_scales: gl.tensor,
-    packed: gl.tensor,
-    M: gl.tensor,
-    N: gl.tensor,
-    K: gl.tensor,
+    stack: gl.tuple,
     bias_at: gl.tensor,
     runs: gl.tuple,
-    reciprocal: gl.tensor,
+    sizes: gl.tuple,
     V: gl.constexpr,
 ) -> None:
     TILE: gl.constexpr = V.tile
     TOKENS: gl.constexpr = TILE.tokens
     TILES: gl.constexpr = TILE.rows * TILE.warps_n
     PAIRS: gl.constexpr = _pairs_layout(TILE)
-    tiles, first, last = _share(M, N, K, reciprocal, TILE)
+    SUM: gl.constexpr = gl.int32 if V.eight_bit == "int8" else gl.float32
+    _, N, _, reciprocal, _, _ = sizes
+    tiles, first, last = _share(sizes, V)
     cluster.open_inbox(reciprocal, V)
+    barriers = ring.locate_barriers(V)
     slot, phase = gl.to_tensor(0), gl.to_tensor(0)
     for tile in range(tiles[0], tiles[1], tiles[2]):
-        first_token, first_output = _origin(tile, M, N, TILE)
+        expert, first_token, M, first_output = _origin(tile, sizes, V)
+        packed = stack[0] + expert * stack[1]
         n = first_output + 2 * along(TILES * 8, 1, PAIRS)
         affine = epilogue.load_affine(packed, bias_at, n, N, first == 0, V)
 
-        sums = gl.zeros([TILES * 16, TOKENS], gl.float32, _sums_layout(TILE))
+        sums = gl.zeros([TILES * 16, TOKENS], SUM, _sums_layout(V))
         # Opaque zeros: were they rewritten on the path around the loop, the assembler would serialise every `wgmma`.
-        sums = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", (sums,), dtype=gl.float32, is_pure=False, pack=1)
+        sums = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", (sums,), dtype=sums.dtype, is_pure=False, pack=1)
         state = hopper.warpgroup_mma_init(sums), slot, phase, gl.to_tensor(-1)
-        start = gl.to_tensor(0)
         for run in gl.static_range(len(runs)):
-            begin, end = gl.maximum(first - start, 0), gl.minimum(last - start, runs[run][2])
-            stream = open_stream(packed, runs, first_output, N, V, run)
-            queue = fill_queue(stream, begin, end, V, run)
-            state = sweep(_multiply, state, (ring, full), queue, stream, begin, end, V, run)
-            start += runs[run][2]
+            stream, begin, end = _start_run(packed, runs, first_output, N, (first, last), V, run)
+            if run > 0:
+                fill_queue(stream, begin, end, V, run)
+            elif TILE.window > 0:
+                top_up(stream, begin, end, barriers, V)
+            state = sweep(_multiply, state, (slots, barriers), begin, stream, begin, end, V, run)
+        if TILE.persistent:
+            _queue_tile(stack, runs, tile + tiles[2], sizes, V)
         in_flight, slot, phase, held = state
-        sums = hopper.warpgroup_mma_wait(0, deps=(in_flight,))
-        _release(held, V)
+        sums = hopper.warpgroup_mma_wait(0, deps=(in_flight,)).to(gl.float32)
+        ring.release(barriers, held)
 
         # x has arrived, so this returns at once; it orders this thread's stores after the previous kernel.
         gdc_wait()
@@ -180,7 +193,7 @@ def _consume(
         token = along(TOKENS, 0, PAIRS)
         # Apart, a lane's share of the index is one register and the rest is a constant.
         lane_token, token = first_token + (token & 6), token & -7
-        even, odd = epilogue.apply_affine(even, odd, affine, row_scales, lane_token + token, M, V)
+        even, odd = epilogue.apply_affine(even, odd, affine, row_scales, lane_token, token, V)
         if TILE.splits and gl.num_programs(0) > 1:
             cluster.add_and_store(y, even, odd, first_token, first_output, M, N, reciprocal, V)
         else:
@@ -193,28 +206,36 @@ def wgmma_kernel(
     y: gl.tensor,
     row_scales: gl.tensor,
     packed: gl.tensor,
+    routes: gl.tensor,
+    origins: gl.tensor,
     M: gl.tensor,
     N: gl.tensor,
     K: gl.tensor,
     bias_at: gl.tensor,
     runs: gl.tuple,
+    expert_bytes: gl.tensor,
     reciprocal: gl.tensor,
     V: gl.constexpr,
 ) -> None:
-    TILE: gl.constexpr = V.tile
-    TOKENS: gl.constexpr = TILE.tokens
-    STAGES: gl.constexpr = TILE.stages
-    gdc_launch_dependents()
-    ring = gl.allocate_shared_memory(x.dtype, [STAGES, TOKENS, 128], x.layout)
-    full = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
-    for slot in gl.static_range(STAGES):
-        mbarrier.init(full.index(slot), 1)
-        execute(_INIT, ",r,r", (_empty(slot, V), gl.to_tensor(TILE.warps)))
+    """The grid is (split of K, tokens, outputs), or (split of K, outputs, routes), or persistent blocks.
+
+    For a grouped product, M becomes the route's end row, or in persistent blocks the number of routes.
+    """
+    TOKENS: gl.constexpr = V.tile.tokens
+    STAGES: gl.constexpr = V.tile.stages
+    expert, first_token = gl.to_tensor(0), gl.program_id(1) * TOKENS
+    if V.grouped:
+        expert, first_token, end, entries = take_route(routes, gl.program_id(2), V)
+        M = entries if V.tile.persistent else end
+    sizes, stack = (M, N, K, reciprocal, (expert, first_token), routes), (packed, expert_bytes)
+    _queue_tile(stack, runs, gl.to_tensor(_share(sizes, V)[0][0]), sizes, V)
+    slots = gl.allocate_shared_memory(x.dtype, [STAGES, TOKENS, 128], x.layout)
+    ring.open_ring(V)
     # Warps outside every partition could not arrive at the cluster's barrier, so idle ones fill the warpgroup.
     gl.warp_specialize(
         [
-            (_consume, (ring, full, y, row_scales, packed, M, N, K, bias_at, runs, reciprocal, V)),
-            (_produce, (x, ring, full, M, N, K, reciprocal, V)),
+            (_consume, (slots, y, row_scales, stack, bias_at, runs, sizes, V)),
+            (_produce, (sizes, V)),
             (cluster.arrive, (V,)),
             (cluster.arrive, (V,)),
         ],
