@@ -8,14 +8,14 @@ import functools
 import importlib.util
 import os
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-import numba
 import numpy as np
 import torch
 
 import sailfin
+from sailfin.kernels.cpu import threads
+from sailfin.kernels.cpu.jit import at
 
 Call = Callable[[], Any]  # returns the last copy's result
 Bind = Callable[[torch.Tensor], Call]
@@ -133,21 +133,27 @@ class LlamaCpp:
         self.c("ggml_backend_free", self.backend)
 
 
-@numba.njit(nogil=True)
-def _read(streams: tuple[np.ndarray, ...]) -> int:
-    total = 0
-    for index in range(len(streams[0])):
-        for stream in streams:
-            total += stream[index]
-    return total
+@functools.cache
+def _reader(streams: int) -> Callable[[int, int], int]:
+    def read_share(address: int, task: int) -> int:
+        start, words = at(address, np.int64)[0], at(address, np.int64)[1]
+        share, total = at(start + 8 * task * streams * words, np.int64), 0
+        for index in range(words):
+            for stream in range(streams):
+                total += share[stream * words + index]
+        return total
+
+    return read_share
 
 
 def reading(streams: int, weight: sailfin.QuantizedWeight, copies: int) -> Bind:
-    """The limit at one token: only reading the stored bytes, from huge pages, in so many streams a thread."""
-    threads = torch.get_num_threads()
-    memory = np.ones((threads, streams, copies * weight.nbytes // (8 * streams * threads)), np.int64)
-    shares, each = list(map(tuple, memory)), ThreadPoolExecutor(threads).map if threads > 1 else map
-    return lambda x: lambda: sum(each(_read, shares))
+    """The limit at one token: only reading the stored bytes, from huge pages, in so many streams a thread.
+
+    It runs on the kernels' own team, since the system may wake two Python threads on one core.
+    """
+    count = torch.get_num_threads()
+    memory = np.ones((count, streams, copies * weight.nbytes // (8 * streams * count)), np.int64)
+    return lambda x: lambda: threads.run_tasks(_reader(streams), np.array([memory.ctypes.data, memory.shape[2]]), count)
 
 
 def quantized_peers() -> dict[str, Contender]:
