@@ -70,6 +70,8 @@ def folders(tmp_path_factory):
         dense = write_dense_model(scratch / "dense" / name, name, **changes)
         with pytest.raises(SystemExit, match="0"):
             main(["quantize", str(dense), str(scratch / name), *options])
+    with pytest.raises(SystemExit, match="0"):
+        main(["convert", str(scratch / "qwen2"), str(scratch / "exl2"), "--to", "exl2", "--lossy"])
     write_dense_model(scratch / "dense" / "gemma2", "gemma2")
     settings = {"quant_method": "gptq", "bits": 4, "group_size": 64, "desc_act": True}
     quantized_experts(scratch / "mixed", "qwen3_moe", settings | {"dynamic": {r".*\.2\.up": {"bits": 8}}}, mixed)
@@ -80,8 +82,9 @@ def folders(tmp_path_factory):
     ]
     edit_tensors(copy_of(GPTQ, scratch / "incomplete"), {"model.norm.weight": None})
     samples = [sample(name) for name in SAMPLES if name != TIED]
+    made_up = [scratch / name for name in ("exl2", *MADE_UP)]
     experts.append(gpt_oss(scratch / "gpt-oss"))
-    return scratch, *experts, *samples, act_order_copy(scratch), *(scratch / name for name in MADE_UP)
+    return scratch, *experts, *samples, act_order_copy(scratch), *made_up
 
 
 @pytest.mark.parametrize("ranks", [1, 2])

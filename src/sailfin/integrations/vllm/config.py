@@ -43,6 +43,10 @@ class SailfinConfig(QuantizationConfig):
     def get_checkpoint_weight_mapper() -> WeightsMapper:
         return WeightsMapper()  # vLLM's own drops `g_idx`, and act-order with it.
 
+    def get_cache_scale_mapper(self) -> WeightsMapper:
+        """vLLM's own takes EXL2's `q_scale` for the scale of a quantized query."""
+        return WeightsMapper() if self._schema.name == "exl2" else super().get_cache_scale_mapper()
+
     def maybe_update_config(self, model_name: str, hf_config: Any = None, revision: str | None = None) -> None:
         """Keeps only names and settings, since vLLM pickles this object for its workers."""
         from ...checkpoint.reader import Checkpoint
