@@ -33,11 +33,11 @@ def shapes(tile, processors):
     """From fewer steps than the queue holds to several rounds, with ragged ends, and the grid's special cases."""
     if tile.kernel == "resident":
         yield from [(1, 14, 200), (2, 30, 128 * 17), (8, 70, 128 * 67 - 64), (1, 18, 128 * 115)]
-        yield from [(3, 16 * 3 * processors - 6, 128 * 27), (5, 16 * 17 * processors, 320)]
+        yield from [(3, 16 * 3 * processors - 6, 128 * 27), (4, 16 * 17 * processors, 320)]
         return
     full = tile.warps_k * max(tile.stages, tile.depth)
     for steps in (2, max(2, full - 1), full + 1, 2 * full + 3):
-        yield tile.tokens + 1, tile.outputs + 2, 128 * steps - 64
+        yield tile.tokens + 1 if steps > 2 else 2 * tile.tokens, tile.outputs + 2, 128 * steps - 64
     yield 3, 14, 200
     yield 3, (processors // 2 + 1) * tile.outputs, 192  # padded with blocks that store nothing
     yield 1100, (30 if tile.persistent else 2) * tile.outputs - 6, 192  # two bands, and several tiles in a block

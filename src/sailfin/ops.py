@@ -14,6 +14,7 @@ from .kernels.packed import Layout
 
 # What torch's own compiled code allocates with. It skips the dispatcher, which is a quarter of a small call.
 _empty_on_cpu = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
+_empty_on_current_gpu = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 
 _layouts: dict[str, Layout] = {}
 _library = torch.library.Library("sailfin", "DEF")
@@ -39,7 +40,12 @@ def _result_geometry(shape: torch.Size, outputs: int) -> tuple[tuple[int, ...], 
 
 def multiply(layout: Layout, packed: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
     size, strides, rows = _result_geometry(x.shape, layout.mode.width(layout.outputs))
-    out = _empty_on_cpu(size, strides, x.dtype) if x.is_cpu else x.new_empty(*size)
+    if x.is_cpu:
+        out = _empty_on_cpu(size, strides, x.dtype)
+    elif x.is_cuda and x.get_device() == torch._C._cuda_getDevice():
+        out = _empty_on_current_gpu(size, strides, x.dtype)
+    else:
+        out = x.new_empty(*size)
     if rows:
         layout.multiply(packed, x, out, rows)
     return out

@@ -88,8 +88,9 @@ class Call:
         grid = self._grid()
         if tile.kernel != "wgmma":
             return launch.launcher(variant, gpu, grid, arguments + (self.stack,) * (tile.kernel == "mma"))
-        arguments += (ceil_div(1 << RECIPROCAL_BITS, self.split),)
-        matrix = self.rows, inputs, tile.tokens, variant.operand_bytes
+        height = min(self.rows, tile.tokens) if variant.grouped else ceil_div(self.rows, self.token_tiles)
+        arguments += (ceil_div(1 << RECIPROCAL_BITS, self.split), height)
+        matrix = self.rows, inputs, height, variant.operand_bytes
         return launch.tensor_map_launcher(variant, gpu, grid, arguments, self.split, matrix)
 
     @staticmethod

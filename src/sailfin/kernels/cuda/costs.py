@@ -13,7 +13,7 @@ from .decoder import Activation, Decoder
 from .gpu import Gpu
 from .layout import Layout
 from .residence import Residence
-from .variant import MAX_SPLIT, Matmul
+from .variant import MAX_SPLIT, SCATTERED_ROWS, Matmul
 
 Choice = tuple[Matmul, int]
 MOST_BLOCKS = 65535  # along a grid's second or third axis
@@ -29,22 +29,24 @@ class Costs(NamedTuple):
     read_x: float  # for each step of one token
 
 
-DIRECT = Costs(1.56, 0.8, 0.00806, 0.0, 0.00269)
-STAGED = Costs(1.79, 0.608, 0.0139, 0.000777, 0.000377)
-WGMMA = Costs(1.71, 0.256, 0.0188, 0.000386, 0.000149)
-RESIDENT = Costs(1.22, 1.27, 0.00945, 0.0, 0.00191)
-NEXT_WAVE = 0.654
-NO_HEAD_START = 0.533  # if the next call's blocks do not fit beside these
-EXCHANGE_PER_QUAD = 0.0203
-PREPARE, PREPARE_PER_INPUT = 1.55, 8.07e-7
-BYTES_PER_MICROSECOND = 3.74e6
+DIRECT = Costs(1.38, 0.85, 0.0101, 0.0, 0.00279)
+STAGED = Costs(1.9, 0.514, 0.0128, 0.00087, 0.000384)
+WGMMA = Costs(1.57, 0.254, 0.0189, 0.000363, 0.00014)
+RESIDENT = Costs(1.46, 0.865, 0.0158, 0.0, 0.00195)
+SCATTER = 0.01  # for each step of one token
+NEXT_WAVE = 0.718
+NO_HEAD_START = 0.612  # if the next call's blocks do not fit beside these
+EXCHANGE_PER_QUAD = 0.0212
+PREPARE, PREPARE_PER_INPUT = 1.33, 8.12e-7
+BYTES_PER_MICROSECOND = 4.01e6
 # Blocks go wherever the previous call leaves room, so each spare place adds this many to the busiest processor.
-CROWDING = 0.127
+CROWDING = 0.166
 CLUSTER_SLACK = 28  # large clusters spread as unevenly as this many more blocks would
 
 
 def choose(candidates: Sequence[Matmul], layout: Layout, rows: int, gpu: Gpu) -> Choice:
-    return fastest(candidates, layout, rows, gpu)[1]
+    half_full = [variant for variant in candidates if variant.tile.tokens < max(2 * rows, 32)]
+    return fastest(half_full or candidates, layout, rows, gpu)[1]
 
 
 def fastest(candidates: Sequence[Matmul], layout: Layout, rows: int, gpu: Gpu) -> tuple[float, Choice]:
@@ -55,7 +57,7 @@ def fastest(candidates: Sequence[Matmul], layout: Layout, rows: int, gpu: Gpu) -
 def splits(variant: Matmul, layout: Layout, rows: int, gpu: Gpu) -> Sequence[int]:
     """How many blocks may share a tile; for the resident kernel, a processor."""
     if variant.tile.kernel == "resident":
-        options = (1, 2) if rows <= variant.tile.tokens else ()
+        options = (1, 2) if rows <= (SCATTERED_ROWS if variant.scatters else variant.tile.tokens) else ()
         return [count for count in options if Residence.of(variant, layout, rows, count, gpu).fits(gpu)]
     if layout.mode.batch_invariant or not variant.splits_on(gpu):
         return (1,)
@@ -89,6 +91,7 @@ def microseconds(variant: Matmul, split: int, layout: Layout, rows: int, gpu: Gp
     fixed += NO_HEAD_START * (2 * blocks > places and not variant.grouped)
     fixed += (split > 1) * waves * EXCHANGE_PER_QUAD * tile.quads
     fixed += (not reads_x(layout, variant)) * (PREPARE + PREPARE_PER_INPUT * rows * layout.width)
+    fixed += variant.scatters * blocks * SCATTER * rows * steps
     blocks += CROWDING * max(0, places - blocks) * (2 * total > gpu.processors and costs is not RESIDENT)
 
     decode = costs.decode * _effort(layout.codecs[-1], variant.activation, tile.tokens)
@@ -119,8 +122,8 @@ def _usable(split: int, places: int) -> float:
 
 @functools.cache
 def _effort(codec: Codec, activation: Activation, tokens: int) -> float:
-    """A step's instructions, relative to int4's. About 100 do not decode."""
+    """A step's instructions, relative to int4's. About 88 do not decode."""
     decoder = Decoder(codec, activation, [f"w{word}" for word in range(codec.code_words + codec.table_words)])
     for pair in range(TILE * STEP // 64):
         decoder.weight(pair, codec.scaled and not (tokens == 8 and codec.scales_sums(tokens)))
-    return (100 + len(decoder)) / 180
+    return (88 + len(decoder)) / 168

@@ -15,9 +15,13 @@ from triton.language.extra.cuda import gdc_wait
 from . import epilogue, staging
 from .intrinsics import admit_next, barrier, codec_of, evaluate, execute, load_four, repeat, shuffle
 from .stream import copy_step, locate_tile, pace, take_step
-from .variant import RESIDENT_HEADER, Matmul
+from .variant import RESIDENT_HEADER, Matmul, Tile
 
 HEADER = gl.constexpr(RESIDENT_HEADER)
+SHALLOW = gl.constexpr(3)  # steps on their way, if x was there at once
+_HAS_ARRIVED = gl.constexpr(
+    "{ .reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [$1], 0; selp.b32 $0, 1, 0, p; }"
+)
 
 
 @gluon.constexpr_function
@@ -45,8 +49,9 @@ def _multiply_ptx(variant: Matmul, run: int) -> str:
 
 
 @gluon.constexpr_function
-def _wait_ptx(pending: int) -> str:
-    return f"cp.async.wait_group {pending}; bar.warp.sync -1;"
+def _wait_ptx(tile: Tile) -> str:
+    return f"""{{ .reg .pred deep; setp.eq.s32 deep, $1, {tile.depth}; cp.async.wait_group {tile.depth - 1};
+@!deep cp.async.wait_group {SHALLOW.value - 1}; bar.warp.sync -1; }}"""
 
 
 @gluon.jit
@@ -62,15 +67,20 @@ def _queue(
 
 @gluon.jit
 def _sweep(
-    streams: gl.tuple, runs: gl.tuple, step: gl.tensor, turns: gl.tensor, inputs: gl.tensor, V: gl.constexpr
+    streams: gl.tuple,
+    runs: gl.tuple,
+    step: gl.tensor,
+    turns: gl.tensor,
+    inputs: gl.tensor,
+    ahead: gl.tensor,
+    V: gl.constexpr,
 ) -> gl.tuple:
-    """The sums over every `turns`-th step."""
-    DEPTH: gl.constexpr = V.tile.depth
-    LAST_SLOT: gl.constexpr = (DEPTH - 1) * V.slot_bytes
+    """The sums over every `turns`-th step. The queue is `ahead` steps long."""
+    last_slot = (ahead - 1) * V.slot_bytes
     sums, offset = (gl.to_tensor(0.0), gl.to_tensor(0.0), gl.to_tensor(0.0), gl.to_tensor(0.0)), 0
     for run in gl.static_range(len(runs)):
         while step < runs[run][2]:
-            execute(_wait_ptx(DEPTH - 1), "", ())
+            execute(_wait_ptx(V.tile), ",r", (ahead,))
             words = take_step(offset, streams[run], codec_of(V, run))
             sums = gl.inline_asm_elementwise(
                 _multiply_ptx(V, run),
@@ -81,9 +91,9 @@ def _sweep(
                 pack=1,
             )
             execute("bar.warp.sync -1;", "", ())  # lanes read table entries that other lanes copy
-            _queue(offset, streams, runs, step + DEPTH * turns, V, run)
+            _queue(offset, streams, runs, step + ahead * turns, V, run)
             execute("cp.async.commit_group;", "", ())
-            step, offset = step + turns, gl.where(offset == LAST_SLOT, 0, offset + V.slot_bytes)
+            step, offset = step + turns, gl.where(offset == last_slot, 0, offset + V.slot_bytes)
         step, inputs = step - runs[run][2], inputs + 256 * runs[run][2]
     return sums
 
@@ -138,6 +148,7 @@ def resident_kernel(
         streams += (locate_tile(packed, runs[run], tile, codec_of(V, run)) + (gl.to_tensor(0), queue, lane),)
     staged = arrived + HEADER + TILE.warps * queue_bytes
     source, target = (x.to(gl.int64), 2 * x_stride, M, K), (staged, row_bytes)
+    ahead = gl.to_tensor(gl.constexpr(TILE.depth))
     for slot in gl.static_range(gl.constexpr(TILE.depth)):
         if slot == TILE.window:
             mbarrier.init(gl.allocate_shared_memory(gl.int64, [1], mbarrier.MBarrierLayout()), staging.ARRIVALS)
@@ -145,8 +156,12 @@ def resident_kernel(
             barrier()
         if slot >= TILE.window:
             pace(arrived, (warp < staging.copiers(M, V)).to(gl.int32), V)
-        _queue(gl.to_tensor(slot * V.slot_bytes), streams, runs, step + slot * turns, V, 0)
-        execute("cp.async.commit_group;", "", ())
+        if slot == SHALLOW:
+            # With no head start, a deep queue only lets some processors starve others.
+            ahead = gl.where(shuffle(evaluate(_HAS_ARRIVED, 1, ",r", (arrived,))[0], 0) != 0, slot, ahead)
+        if slot < ahead:
+            _queue(gl.to_tensor(slot * V.slot_bytes), streams, runs, step + slot * turns, V, 0)
+            execute("cp.async.commit_group;", "", ())
 
     n = gl.where(busy & (turn == 0), tile * 16 + lane // 4 * 2, N)
     affine = epilogue.load_affine(packed, bias_at, n, N, True, V)
@@ -156,7 +171,7 @@ def resident_kernel(
         staging.copy_rows(source, target, arrived, warp, thread, V)
 
     row = gl.minimum(lane & 7, M - 1)
-    sums = _sweep(streams, runs, step, turns, staged + row * row_bytes + 16 * (lane >> 3 ^ row), V)
+    sums = _sweep(streams, runs, step, turns, staged + row * row_bytes + 16 * (lane >> 3 ^ row), ahead, V)
     execute("st.shared.v4.b32 [$1], {$2, $3, $4, $5};", ",r,r,r,r,r", (queue + 16 * lane,) + sums)
     barrier()
     if busy & (turn == 0):

@@ -41,23 +41,23 @@ def advance(slot: gl.tensor, phase: gl.tensor, V: gl.constexpr) -> gl.tuple:
 
 @gluon.constexpr_function
 def _fill_ptx(variant: Matmul) -> str:
-    """Operands: the barrier, the slot, the first input and the first token. A box is 128 bytes wide."""
+    """Operands: the barrier, the slot, the first input, the first token and the rows. A box is 128 bytes wide."""
     boxes, box_bytes = variant.operand_bytes, 128 * variant.tile.tokens
     load = "@p cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
     lines = [
-        f"{{ {_MAP} .reg .pred p; .reg .b32 at, k; elect.sync _|p, -1;",
+        f"{{ {_MAP} .reg .pred p; .reg .b32 at, k, size; elect.sync _|p, -1;",
         f"mov.u32 at, global_smem; mad.lo.u32 at, $2, {boxes * box_bytes}, at;",
-        f"@p mbarrier.arrive.expect_tx.shared::cta.b64 _, [$1], {boxes * box_bytes};",
+        f"mul.lo.u32 size, $5, {128 * boxes}; @p mbarrier.arrive.expect_tx.shared::cta.b64 _, [$1], size;",
         *(f"add.u32 k, $3, {64 * box}; {load} [at+{box * box_bytes}], [map, {{k, $4}}], [$1];" for box in range(boxes)),
     ]
     return "\n".join([*lines, "}"])
 
 
 @gluon.jit
-def fill(barriers: gl.tensor, slot: gl.tensor, phase: gl.tensor, corner: gl.tuple, V: gl.constexpr) -> None:
-    """Waits until the slot is empty. `corner` is the first input and the first token."""
+def fill(barriers: gl.tensor, slot: gl.tensor, phase: gl.tensor, box: gl.tuple, V: gl.constexpr) -> None:
+    """Waits until the slot is empty. `box` is the first input, the first token and the number of rows."""
     await_phase(barriers + 16 * slot + 8, phase)
-    execute(_fill_ptx(V), ",r,r,r,r", (barriers + 16 * slot, slot) + corner)
+    execute(_fill_ptx(V), ",r,r,r,r,r", (barriers + 16 * slot, slot) + box)
 
 
 @gluon.jit

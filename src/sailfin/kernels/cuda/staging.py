@@ -9,7 +9,9 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from .intrinsics import await_phase, await_previous, barrier, execute, load_four
+from .variant import SCATTERED_ROWS
 
+ROWS = gl.constexpr(SCATTERED_ROWS)
 COPYING_WARPS = gl.constexpr(4)
 ARRIVALS = gl.constexpr(32 * COPYING_WARPS.value)
 
@@ -71,7 +73,7 @@ def scatter_rows(
     thread: gl.tensor,
     V: gl.constexpr,
 ) -> None:
-    """Each thread takes 8 inputs of 4 rows at a time to their columns."""
+    """Each thread takes 8 inputs of every row at a time to their columns."""
     STRIDE: gl.constexpr = 8 * 32 * V.tile.warps
     x, stride, tokens, K = source
     staged, row_bytes = target
@@ -80,15 +82,14 @@ def scatter_rows(
     if warp == 0:
         execute(_ARRIVE, ",r,r", (released, gl.to_tensor(ARRIVALS)))
     for k in range(8 * thread, K, STRIDE):
-        for first in range(0, tokens, 4):
-            loaded: gl.tuple = ()
-            for offset in gl.static_range(4):
-                loaded += (load_four(x + (first + offset) * stride + 2 * k, tokens - first - offset),)
-            for offset in gl.static_range(4):
-                if first + offset < tokens:
-                    row, swizzle = staged + (first + offset) * row_bytes, 16 * (first + offset)
-                    for pair in gl.static_range(4):
-                        low, high = row + (2 * places[2 * pair] ^ swizzle), row + (2 * places[2 * pair + 1] ^ swizzle)
-                        execute(_SCATTER, ",r,r,r", (loaded[offset][pair], low, high))
+        loaded: gl.tuple = ()
+        for token in gl.static_range(ROWS):
+            loaded += (load_four(x + token * stride + 2 * k, tokens - token),)
+        for token in gl.static_range(ROWS):
+            if token < tokens:
+                row = staged + token * row_bytes
+                for pair in gl.static_range(4):
+                    low, high = 2 * places[2 * pair] ^ 16 * token, 2 * places[2 * pair + 1] ^ 16 * token
+                    execute(_SCATTER, ",r,r,r", (loaded[token][pair], row + low, row + high))
         places = _places(scatter, k + STRIDE, K)
     barrier()

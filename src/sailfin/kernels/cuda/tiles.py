@@ -10,17 +10,14 @@ from .layout import Layout
 from .variant import Matmul, Tile, activation_of
 
 _DIRECT = {turns: Tile("mma", 8, warps_n=1, rows=2, warps_k=turns, registers=128) for turns in (2, 4, 8)}
-_STAGED = (
-    Tile("mma", 8, warps_n=1, warps_k=8, stages=4, depth=4, registers=128),
-    Tile("mma", 8, warps_n=2, warps_k=4, stages=5, depth=5, registers=128),
-)
+_STAGED = Tile("mma", 8, warps_n=2, warps_k=4, stages=5, depth=5, registers=128)
 _WGMMA_64 = Tile("wgmma", 64, warps_n=8, stages=3, depth=3, registers=104)
 TILES = {
     "wgmma": (
         Tile("resident", 8, warps_n=16, depth=4, window=1, registers=64),
         Tile("resident", 8, warps_n=16, depth=6, window=1, registers=64),
         _DIRECT[8],
-        *_STAGED,
+        _STAGED,
         Tile("wgmma", 16, warps_n=4, stages=4, depth=4, window=2, registers=104),
         Tile("wgmma", 32, warps_n=4, stages=4, depth=4, window=2, registers=104),
         Tile("wgmma", 64, warps_n=4, stages=3, depth=3, registers=104),
@@ -33,7 +30,8 @@ TILES = {
     "mma": (
         _DIRECT[8],
         _DIRECT[2],
-        *_STAGED,
+        _STAGED,
+        Tile("mma", 8, warps_n=1, warps_k=8, stages=4, depth=4, registers=128),
         Tile("mma", 8, warps_n=1, rows=2, warps_k=4, stages=3, depth=3, registers=128),
         Tile("mma", 16, warps_n=2, warps_k=4, stages=4, depth=4, registers=128),
         Tile("mma", 16, warps_n=2, rows=4, warps_k=2, stages=4, depth=4),

@@ -16,6 +16,7 @@ MAX_SPLIT = 8  # blocks in a cluster
 RECIPROCAL_BITS = 30
 QUAD_BYTES = 32 * 4 * 4
 INBOX_HEADER = RESIDENT_HEADER = 128  # a barrier
+SCATTERED_ROWS = 4  # for more, gathering x once is faster than every block scattering it
 TYPE_NAMES = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32"}
 
 
@@ -206,7 +207,7 @@ class Matmul(Kernel):
             "stack": ("i32", "i32", "i32"),
             "runs": (("i64", "i64", "i32"),) * len(self.codecs),
         }
-        aligned: tuple[str, ...] = ("x", "x_stride", "packed", "K", "expert_bytes")
+        aligned = ("x", "x_stride", "packed", "K", "expert_bytes")
         if tile.kernel == "triton":
             from .portable import triton_kernel
 
@@ -229,8 +230,7 @@ class Matmul(Kernel):
         # A block starts with equal shares; its producer then hands all but 24 registers to the consumers.
         consumers = tile.warps_n // 4
         share = -(-(consumers * tile.registers + 24) // (8 * (consumers + 1))) * 8
-        aligned = ("packed", "expert_bytes") + ("row_scales",) * (not self.grouped)
-        return Source(wgmma_kernel, types, aligned, {"num_warps": tile.warps, "maxnreg": share})
+        return Source(wgmma_kernel, types, ("packed", "expert_bytes"), {"num_warps": tile.warps, "maxnreg": share})
 
 
 @dataclass(frozen=True)

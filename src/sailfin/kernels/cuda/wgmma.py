@@ -39,7 +39,7 @@ def _pairs_layout(tile: Tile) -> gl.DistributedLinearLayout:
 def _share(sizes: gl.tuple, V: gl.constexpr) -> gl.tuple:
     """The range of this block's tiles, and of its steps. Persistent blocks stride over all tiles."""
     TILE: gl.constexpr = V.tile
-    M, N, K, reciprocal, _, _ = sizes
+    M, N, K, reciprocal, _, _, _ = sizes
     steps = gl.cdiv(K, 128)
     if TILE.persistent:
         tiles = (M if V.grouped else gl.cdiv(M, TILE.tokens)) * gl.cdiv(N, TILE.outputs)
@@ -57,17 +57,18 @@ def _origin(tile: gl.tensor, sizes: gl.tuple, V: gl.constexpr) -> gl.tuple:
     Bands of tokens sweep over the outputs, so a band's x stays in L2.
     """
     TILE: gl.constexpr = V.tile
-    M, N, _, _, route, routes = sizes
+    M, N, _, _, height, route, routes = sizes
     if TILE.persistent and V.grouped:
         across = gl.cdiv(N, TILE.outputs)
         return read_route(routes, tile // across)[:3] + (tile % across * TILE.outputs,)
     elif TILE.persistent:
         per_band = TILE.band * gl.cdiv(N, TILE.outputs)
         top = tile // per_band * TILE.band
-        height = gl.minimum(gl.cdiv(M, TILE.tokens) - top, TILE.band)
-        return 0, (top + tile % per_band % height) * TILE.tokens, M, tile % per_band // height * TILE.outputs
+        down = gl.minimum(gl.cdiv(M, TILE.tokens) - top, TILE.band)
+        first_token = (top + tile % per_band % down) * height
+        return 0, first_token, gl.minimum(M, first_token + height), tile % per_band // down * TILE.outputs
     else:
-        return route[0], route[1], M, gl.program_id(1 if V.grouped else 2) * TILE.outputs
+        return route[0], route[1], gl.minimum(M, route[1] + height), gl.program_id(1 if V.grouped else 2) * TILE.outputs
 
 
 @gluon.jit
@@ -82,7 +83,7 @@ def _produce(sizes: gl.tuple, V: gl.constexpr) -> None:
         if not V.grouped:
             gdc_launch_dependents()  # no sooner: a pile of waiting calls slows small ones
         for step in range(first, last):
-            ring.fill(barriers, slot, phase, (step * 128, first_token), V)
+            ring.fill(barriers, slot, phase, (step * 128, first_token, sizes[4]), V)
             slot, phase = ring.advance(slot, phase, V)
 
 
@@ -157,7 +158,7 @@ def _consume(
     TILES: gl.constexpr = TILE.rows * TILE.warps_n
     PAIRS: gl.constexpr = _pairs_layout(TILE)
     SUM: gl.constexpr = gl.int32 if V.eight_bit == "int8" else gl.float32
-    _, N, _, reciprocal, _, _ = sizes
+    N, reciprocal = sizes[1], sizes[3]
     tiles, first, last = _share(sizes, V)
     cluster.open_inbox(reciprocal, V)
     barriers = ring.locate_barriers(V)
@@ -215,19 +216,21 @@ def wgmma_kernel(
     runs: gl.tuple,
     expert_bytes: gl.tensor,
     reciprocal: gl.tensor,
+    height: gl.tensor,
     V: gl.constexpr,
 ) -> None:
     """The grid is (split of K, tokens, outputs), or (split of K, outputs, routes), or persistent blocks.
 
-    For a grouped product, M becomes the route's end row, or in persistent blocks the number of routes.
+    Tiles have `height` rows of x, since TMA is slow to fill in missing ones. The ring's stale rows only reach sums that
+    are dropped. For a grouped product, M becomes the route's end row, or in persistent blocks the number of routes.
     """
     TOKENS: gl.constexpr = V.tile.tokens
     STAGES: gl.constexpr = V.tile.stages
-    expert, first_token = gl.to_tensor(0), gl.program_id(1) * TOKENS
+    expert, first_token = gl.to_tensor(0), gl.program_id(1) * height
     if V.grouped:
         expert, first_token, end, entries = take_route(routes, gl.program_id(2), V)
         M = entries if V.tile.persistent else end
-    sizes, stack = (M, N, K, reciprocal, (expert, first_token), routes), (packed, expert_bytes)
+    sizes, stack = (M, N, K, reciprocal, height, (expert, first_token), routes), (packed, expert_bytes)
     _queue_tile(stack, runs, gl.to_tensor(_share(sizes, V)[0][0]), sizes, V)
     slots = gl.allocate_shared_memory(x.dtype, [STAGES, TOKENS, 128], x.layout)
     ring.open_ring(V)
