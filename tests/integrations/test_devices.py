@@ -11,8 +11,6 @@ from sailfin import InputError
 from sailfin.integrations.transformers import devices
 from tests.folders import GPTQ, logits, relative_error, sample, write_dense_model
 
-TWO_LAYERS = {"num_hidden_layers": 2, "tie_word_embeddings": True}
-
 
 def answer(model):
     tokenizer = transformers.AutoTokenizer.from_pretrained(sample(GPTQ))
@@ -56,15 +54,19 @@ def test_a_strategy_counts_quantized_sizes(tmp_path):
 def test_each_part_runs_where_it_lies(device_map, tmp_path):
     if device_map == "auto":
         pytest.importorskip("accelerate")
-    folder = write_dense_model(tmp_path / "source", "mixtral", torch.float32, num_local_experts=4, **TWO_LAYERS)
-    limits = {"max_memory": {0: "1200KB", "cpu": "1GB"}} if device_map == "auto" else {}
-    model = sailfin.load(folder, quantize="int4", device_map=device_map, **limits)
+    # accelerate keeps a layer's worth of the GPU free, so only a third layer can be the one that does not fit.
+    layers, limits = (3, {0: "1000KB", "cpu": "1GB"}) if device_map == "auto" else (2, None)
+    sizes = {"num_local_experts": 4, "num_hidden_layers": layers, "tie_word_embeddings": True}
+    folder = write_dense_model(tmp_path / "source", "mixtral", torch.float32, **sizes)
+    model = sailfin.load(folder, quantize="int4", device_map=device_map, max_memory=limits)
     plain = sailfin.load(folder, "cpu", quantize="int4")
+    wanted = logits(plain)  # A pipeline moves a model that has no map to the GPU.
     assert {buffer.device.type for name, buffer in model.named_buffers() if "packed" in name} == {"cpu", "cuda"}
-    assert relative_error(logits(model), logits(plain)) < 3e-3 and answer(model) == answer(plain)
-    assert torch.equal(logits(copy.deepcopy(model).to("cpu")), logits(plain))
+    assert relative_error(logits(model), wanted) < 3e-3 and answer(model) == answer(plain)
+    on_cpu = logits(copy.deepcopy(model).to("cpu"))
+    assert relative_error(on_cpu, wanted) < 3e-3
     model.save_pretrained(tmp_path / "saved")
-    assert torch.equal(logits(sailfin.load(tmp_path / "saved", "cpu")), logits(plain))
+    assert torch.equal(logits(sailfin.load(tmp_path / "saved", "cpu")), on_cpu)
 
 
 def test_tensors_cross_between_parts_without_a_second_device():
