@@ -234,5 +234,6 @@ def mma_kernel(
     sums = gl.convert_layout(sums.reshape(WARPS_K, TOKENS, OUTPUTS // 2, 2), OUT)
     even, odd = gl.split(gl.sum(sums, 0))
     even, odd = gl.convert_layout(even, PAIRS), gl.convert_layout(odd, PAIRS)
-    even, odd = epilogue.apply_affine(even, odd, affine, row_scales, first_token, token, V)
+    # The last band may have whole tiles past the last row, where the rows' scales end.
+    even, odd = epilogue.apply_affine(even, odd, affine, row_scales, gl.minimum(first_token, M), token, V)
     epilogue.store(y, even, odd, first_token, token, n, M, N, V)
