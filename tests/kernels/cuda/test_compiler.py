@@ -30,6 +30,8 @@ def checked_build(variant, gpu):
         assert binary.shared_bytes <= variant.shared_bytes(1) - variant.spare_bytes(1)
         code = sass.instructions(binary.image)
         assert sass.overlapped_wgmma(code)
+        if not variant.eight_bit:
+            assert {line.name.split("x")[1] for line in code if "HGMMA" in line.name} == {str(variant.tile.tokens)}
         assert not sass.writes_to_operands_in_flight(code)
     if variant.tile.kernel == "resident":
         assert 0 < binary.shared_bytes <= RESIDENT_HEADER

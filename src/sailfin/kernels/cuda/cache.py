@@ -60,10 +60,11 @@ def read(variant: Kernel, arch: int) -> Binary | None:
 
 
 def build(variant: Kernel, arch: int) -> Binary:
-    from .compiler import compile_variant
+    from .compiler import compile_variant, machine_code
 
     kernel = compile_variant(variant, arch)
-    return Binary(kernel.metadata.name, 32 * kernel.metadata.num_warps, kernel.metadata.shared, kernel.asm["cubin"])
+    facts = kernel.metadata
+    return Binary(facts.name, 32 * facts.num_warps, facts.shared, machine_code(variant, kernel))
 
 
 def write(variant: Kernel, arch: int, binary: Binary) -> None:

@@ -64,7 +64,7 @@ class Call:
 
         # The copy of x, then a float32 scale for each row and for a tile more.
         copy_bytes = self.rows * layout.width * self.variant.operand_bytes
-        scratch = packed.new_empty(copy_bytes + 4 * (self.rows + self.variant.tile.tokens))
+        scratch = packed.new_empty(copy_bytes + 4 * (self.rows + self.variant.tile.frame))
         copy = scratch.data_ptr()
         prepare = self.prepare(aligned and not layout.inputs % 8)
         prepare(x, stride, column_stride, copy, copy + copy_bytes, weights + layout.gather_at, origins)

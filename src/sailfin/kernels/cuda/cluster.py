@@ -76,7 +76,7 @@ def open_inbox(reciprocal: gl.tensor, V: gl.constexpr) -> None:
 @gluon.jit
 def _quads(pairs: gl.tensor, TILE: gl.constexpr) -> gl.tuple:
     """[tokens, pairs of outputs] -> each lane's first and second token, as [quads, 32]."""
-    lanes = pairs.reshape(TILE.tokens // 8, 4, 2, TILE.rows * TILE.warps_n, 8).permute(0, 3, 4, 1, 2)
+    lanes = pairs.reshape(TILE.frame // 8, 4, 2, TILE.rows * TILE.warps_n, 8).permute(0, 3, 4, 1, 2)
     first, second = gl.split(lanes.reshape(TILE.quads, 32, 2))
     first = gl.convert_layout(first, _warps_layout(TILE), assert_trivial=True)
     return first, gl.convert_layout(second, _warps_layout(TILE), assert_trivial=True)

@@ -5,12 +5,14 @@ from typing import Any
 
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource, CompiledKernel
+from triton.compiler import ASTSource, CompiledKernel, make_backend
 
 from ...errors import KernelError
 from .cache import source_digest
 from .driver import DESCRIPTOR_SCALARS, SCRATCH_POINTERS
 from .variant import Kernel
+
+_OPTIONS = {"enable_fp_fusion": True}
 
 
 def compile_variant(variant: Kernel, arch: int | str) -> CompiledKernel:
@@ -26,12 +28,20 @@ def compile_variant(variant: Kernel, arch: int | str) -> CompiledKernel:
     # Triton's cache key sees the kernels' text, but not the Python that writes their PTX.
     key = source.hash() + source_digest()
     source.hash = lambda: key
-    options["enable_fp_fusion"] = True
+    options |= _OPTIONS
     if isinstance(arch, str):
         return triton.compile(source, GPUTarget("hip", arch, 64 if arch.startswith("gfx9") else 32), options)
     compiled = triton.compile(source, GPUTarget("cuda", arch, 32), options)
     _check_parameters(compiled, signature)
     return compiled
+
+
+def machine_code(variant: Kernel, compiled: CompiledKernel) -> bytes:
+    ptx = variant.rewrite(compiled.asm["ptx"])
+    if ptx == compiled.asm["ptx"]:
+        return compiled.asm["cubin"]
+    backend = make_backend(compiled.metadata.target)
+    return backend.make_cubin(ptx, {}, backend.parse_options(dict(_OPTIONS)), compiled.metadata.target.arch)
 
 
 def _check_parameters(compiled: CompiledKernel, signature: dict[str, Any]) -> None:

@@ -42,7 +42,7 @@ def advance(slot: gl.tensor, phase: gl.tensor, V: gl.constexpr) -> gl.tuple:
 @gluon.constexpr_function
 def _fill_ptx(variant: Matmul) -> str:
     """Operands: the barrier, the slot, the first input, the first token and the rows. A box is 128 bytes wide."""
-    boxes, box_bytes = variant.operand_bytes, 128 * variant.tile.tokens
+    boxes, box_bytes = variant.operand_bytes, 128 * variant.tile.frame
     load = "@p cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
     lines = [
         f"{{ {_MAP} .reg .pred p; .reg .b32 at, k, size; elect.sync _|p, -1;",

@@ -12,6 +12,7 @@ from .variant import Matmul, Tile, activation_of
 _DIRECT = {turns: Tile("mma", 8, warps_n=1, rows=2, warps_k=turns, registers=128) for turns in (2, 4, 8)}
 _STAGED = Tile("mma", 8, warps_n=2, warps_k=4, stages=5, depth=5, registers=128)
 _WGMMA_64 = Tile("wgmma", 64, warps_n=8, stages=3, depth=3, registers=104)
+_TALL = (144, 176, 208, 256)  # so that some number of tiles nearly fills the processors
 TILES = {
     "wgmma": (
         Tile("resident", 8, warps_n=16, depth=4, window=1, registers=64),
@@ -20,12 +21,13 @@ TILES = {
         _STAGED,
         Tile("wgmma", 16, warps_n=4, stages=4, depth=4, window=2, registers=104),
         Tile("wgmma", 32, warps_n=4, stages=4, depth=4, window=2, registers=104),
+        Tile("wgmma", 48, warps_n=4, stages=4, depth=4, window=2, registers=104),
         Tile("wgmma", 64, warps_n=4, stages=3, depth=3, registers=104),
         Tile("wgmma", 64, warps_n=4, stages=4, depth=4, window=2, registers=104),
         _WGMMA_64,
-        Tile("wgmma", 128, warps_n=4, stages=3, depth=3, registers=200),
-        Tile("wgmma", 128, warps_n=8, stages=4, depth=3, registers=232),
-        Tile("wgmma", 256, warps_n=8, stages=3, depth=3, registers=232, persistent=True),
+        *(Tile("wgmma", tokens, warps_n=4, stages=3, depth=3, registers=200) for tokens in (96, 128)),
+        *(Tile("wgmma", tokens, warps_n=8, stages=4, depth=3, registers=232) for tokens in (80, 128)),
+        *(Tile("wgmma", tokens, warps_n=8, stages=3, depth=3, registers=232, persistent=True) for tokens in _TALL),
     ),
     "mma": (
         _DIRECT[8],
@@ -55,7 +57,8 @@ EXPERT_TILES = TILES | {
         *_FEW_ROWS_AN_EXPERT,
         Tile("wgmma", 32, warps_n=8, stages=4, depth=3, registers=104),
         _WGMMA_64,
-        Tile("wgmma", 128, warps_n=8, stages=5, depth=4, registers=232, persistent=True),
+        *(Tile("wgmma", tokens, warps_n=8, stages=5, depth=4, registers=232, persistent=True) for tokens in (80, 128)),
+        Tile("wgmma", 160, warps_n=8, stages=3, depth=3, registers=232, persistent=True),
     ),
     "mma": (*_FEW_ROWS_AN_EXPERT, *TILES["mma"][-2:]),
 }

@@ -1,5 +1,6 @@
 """What a kernel is compiled for. Sizes are run-time arguments, so layers of all shapes share these."""
 
+import re
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -36,6 +37,9 @@ class Kernel:
         """Imports the kernel, so that a cache hit needs no Triton, and a fault in Gluon leaves plain Triton usable."""
         raise NotImplementedError
 
+    def rewrite(self, ptx: str) -> str:
+        return ptx
+
     def spare_bytes(self, split: int) -> int:
         """Shared memory past what the compiler allocates."""
         return 0
@@ -60,9 +64,14 @@ class Tile:
     window: int = 0  # if not 0, the most steps on their way while the previous kernel runs
 
     @property
+    def frame(self) -> int:
+        """Tensors are powers of two, so a `wgmma` kernel is written for this many tokens, and then narrowed."""
+        return 1 << (self.tokens - 1).bit_length()
+
+    @property
     def parts(self) -> int:
         """A step is decoded and multiplied in parts; more of them leave more registers for the sums."""
-        return 2 if self.tokens * self.rows < 64 else 4
+        return 2 if self.frame * self.rows < 64 else 4
 
     @property
     def outputs(self) -> int:
@@ -89,7 +98,7 @@ class Tile:
     @property
     def quads(self) -> int:
         """The block's sums, in units of four per lane of one warp."""
-        return self.warps_n * self.rows * self.tokens // 8
+        return self.warps_n * self.rows * self.frame // 8
 
 
 @dataclass(frozen=True)
@@ -130,7 +139,7 @@ class Matmul(Kernel):
 
     @property
     def ring_bytes(self) -> int:
-        return self.tile.stages * self.tile.warps_k * self.tile.tokens * STEP * self.operand_bytes
+        return self.tile.stages * self.tile.warps_k * self.tile.frame * STEP * self.operand_bytes
 
     @property
     def scales_rows(self) -> bool:
@@ -192,6 +201,12 @@ class Matmul(Kernel):
     def decoder(self, run: int, words: list[str]) -> Decoder:
         return Decoder(self.codecs[run], self.activation, words)
 
+    def rewrite(self, ptx: str) -> str:
+        """Narrows each `wgmma` from the tile's frame to its tokens, whose sums are the first registers."""
+        tokens = self.tile.tokens
+        pattern = rf"(wgmma\.mma_async\S*m64n){self.tile.frame}(k\S+ \{{(?:[^,}}]+,){{{tokens // 2 - 1}}}[^,}}]+)[^}}]*"
+        return re.sub(pattern, rf"\g<1>{tokens}\2", ptx)
+
     def source(self) -> Source:
         tile, operand = self.tile, self.operand_name.replace("int", "i")
         types = {
@@ -226,7 +241,7 @@ class Matmul(Kernel):
 
         from .wgmma import wgmma_kernel
 
-        types["x"] = f"tensordesc<{operand}[{tile.tokens}, 128],{NVMMASharedLayout(128, 8 * self.operand_bytes)!r}>"
+        types["x"] = f"tensordesc<{operand}[{tile.frame}, 128],{NVMMASharedLayout(128, 8 * self.operand_bytes)!r}>"
         # A block starts with equal shares; its producer then hands all but 24 registers to the consumers.
         consumers = tile.warps_n // 4
         share = -(-(consumers * tile.registers + 24) // (8 * (consumers + 1))) * 8

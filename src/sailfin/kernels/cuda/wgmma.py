@@ -21,17 +21,17 @@ from .variant import Matmul, Tile
 @gluon.constexpr_function
 def _sums_layout(variant: Matmul) -> gl.NVMMADistributedLayout:
     tile = variant.tile
-    tokens = min(tile.tokens, 128) if variant.eight_bit == "int8" else tile.tokens  # Triton has no wider one
+    tokens = min(tile.frame, 128) if variant.eight_bit == "int8" else tile.frame  # Triton has no wider one
     return gl.NVMMADistributedLayout([3, 0], [tile.warps_n, 1], [16, tokens, 32 // variant.operand_bytes])
 
 
 @gluon.constexpr_function
 def _pairs_layout(tile: Tile) -> gl.DistributedLinearLayout:
     """The sums where they lie, seen as [tokens, pairs of outputs]."""
-    tokens = [[1, 0]] + [[8 << bit, 0] for bit in range((tile.tokens // 8).bit_length() - 1)]
+    tokens = [[1, 0]] + [[8 << bit, 0] for bit in range((tile.frame // 8).bit_length() - 1)]
     tiles = [[0, 8 << bit] for bit in range((tile.rows * tile.warps_n).bit_length() - 1)]
     lanes, warp_bits = [[2, 0], [4, 0], [0, 1], [0, 2], [0, 4]], tile.warps_n.bit_length() - 1
-    shape = [tile.tokens, 8 * tile.rows * tile.warps_n]
+    shape = [tile.frame, 8 * tile.rows * tile.warps_n]
     return gl.DistributedLinearLayout(tokens + tiles[warp_bits:], lanes, tiles[:warp_bits], [], shape)
 
 
@@ -60,7 +60,8 @@ def _origin(tile: gl.tensor, sizes: gl.tuple, V: gl.constexpr) -> gl.tuple:
     M, N, _, _, height, route, routes = sizes
     if TILE.persistent and V.grouped:
         across = gl.cdiv(N, TILE.outputs)
-        return read_route(routes, tile // across)[:3] + (tile % across * TILE.outputs,)
+        expert, first_token, end, _ = read_route(routes, tile // across)
+        return expert, first_token, gl.minimum(end, first_token + height), tile % across * TILE.outputs
     elif TILE.persistent:
         per_band = TILE.band * gl.cdiv(N, TILE.outputs)
         top = tile // per_band * TILE.band
@@ -154,7 +155,7 @@ def _consume(
     V: gl.constexpr,
 ) -> None:
     TILE: gl.constexpr = V.tile
-    TOKENS: gl.constexpr = TILE.tokens
+    TOKENS: gl.constexpr = TILE.frame
     TILES: gl.constexpr = TILE.rows * TILE.warps_n
     PAIRS: gl.constexpr = _pairs_layout(TILE)
     SUM: gl.constexpr = gl.int32 if V.eight_bit == "int8" else gl.float32
@@ -224,7 +225,7 @@ def wgmma_kernel(
     Tiles have `height` rows of x, since TMA is slow to fill in missing ones. The ring's stale rows only reach sums that
     are dropped. For a grouped product, M becomes the route's end row, or in persistent blocks the number of routes.
     """
-    TOKENS: gl.constexpr = V.tile.tokens
+    TOKENS: gl.constexpr = V.tile.frame
     STAGES: gl.constexpr = V.tile.stages
     expert, first_token = gl.to_tensor(0), gl.program_id(1) * height
     if V.grouped:
