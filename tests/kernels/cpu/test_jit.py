@@ -13,7 +13,7 @@ SCRIPT = """
 from installed import jit
 def store(code, address):
     address.address().store(address)
-print(jit.native(store).cache_hits)
+print(jit.native(store).stats.cache_hits.total())
 """
 
 

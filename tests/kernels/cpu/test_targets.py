@@ -12,7 +12,6 @@ from sailfin.gates import Gate
 from sailfin.kernels.cpu import jit, rows, slices, targets, tiles, units
 from sailfin.kernels.cpu.codes import Coding
 from sailfin.kernels.cpu.spans import Variant
-from sailfin.kernels.cpu.vectors import I64, VOID, Code, Value
 from sailfin.scalars import SCALARS
 from tests.weights import random_weight
 
@@ -23,12 +22,9 @@ def assembly(triple, cpu, emitter, *settings):
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()
     binding.initialize_native_asmparser()
-    emit, module = functools.partial(emitter, *settings), ir.Module()
+    module = ir.Module()
     module.triple = triple
-    function = ir.Function(module, ir.FunctionType(VOID, [I64] * jit.parameter_count(emit)), "kernel")
-    code = Code(ir.IRBuilder(function.append_basic_block()))
-    emit(code, *[Value(code, argument) for argument in function.args])
-    code.builder.ret_void()
+    jit.define(module, "kernel", functools.partial(emitter, *settings))
     machine = binding.Target.from_triple(triple).create_target_machine(cpu=cpu, opt=3)
     parsed = binding.parse_assembly(str(module))
     passes = binding.create_pass_builder(machine, binding.create_pipeline_tuning_options(3))

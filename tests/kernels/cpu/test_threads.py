@@ -28,12 +28,12 @@ def team(request):
         threads._team["parallel"] = 0
 
 
-@pytest.mark.parametrize(("rows", "outputs"), [(1, 700), (7, 700), (70, 40), (301, 5)])
+@pytest.mark.parametrize(("rows", "outputs"), [(1, 3000), (3, 700), (7, 700), (70, 40), (301, 5)])
 def test_any_thread_count_gives_the_same_bits(team, rows, outputs):
     weight, x = random_weight(outputs, 1000, "int4", 32, shuffled=True, bias=True), torch.randn(rows, 1000)
     x[:, 5] *= 1000
     layer, results = Linear(weight), []
-    for count in (1, 2, 3, 7):
+    for count in (1, 2, 3, 7, threads.MOST_SHARES + 1):
         torch.set_num_threads(count)
         results.append(layer(x))
         assert torch.get_num_threads() == count

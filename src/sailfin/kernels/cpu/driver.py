@@ -11,9 +11,9 @@ import numpy as np
 
 from . import jit
 from .codes import PANEL
-from .jit import at, call, copy, free, malloc, stack
+from .jit import at, call, claim, copy, free, malloc, observe, prefetch, stack
 from .spans import MEASURE, ROUND, SPAN, Variant
-from .threads import parallel_for, worthwhile
+from .threads import give_way, parallel_for, worthwhile
 from .tiles import TILE_ROWS
 from .vectors import CACHE_LINE
 
@@ -25,11 +25,13 @@ PLAN = jit.record(
 )
 SEGMENT = jit.record(
     "inputs spans span_count span_bytes prepared triples prepare multiply_row multiply_tile "
-    "codes codes_stride strand_stride scales scales_stride zeros zeros_stride"
+    "codes codes_stride strands strand_stride scales scales_stride zeros zeros_stride"
 )
-# `sources` and `experts` are 0, or list for each row its place in x and its expert.
+# `sources` and `experts` are 0, or list for each row its place in x and its expert. `tasks` is for each thread.
+# `counters` has how many of the preparers' shares of the rows are taken, and how many are done.
 JOB = jit.record(
-    "plan weights x dtype sources rows experts out out_dtype precision prepared staging preparers run_rows tasks"
+    "plan weights x dtype sources rows experts out out_dtype precision prepared staging preparers counters run_rows "
+    "threads tasks"
 )
 SPAN_BYTES, SEGMENT_BYTES, JOB_BYTES = SPAN.itemsize, SEGMENT.itemsize, JOB.itemsize
 
@@ -37,13 +39,14 @@ SPAN_BYTES, SEGMENT_BYTES, JOB_BYTES = SPAN.itemsize, SEGMENT.itemsize, JOB.item
 # room to list them, its prepared spans, and room for as many again.
 ROW_HEADER_BYTES = COUNT_BYTES = 16
 SUMS_BYTES = 4 * PANEL
-TILE_SUMS_BYTES = TILE_ROWS * SUMS_BYTES
+BATCH_BYTES = 16 * SUMS_BYTES
 
 CHUNK_BYTES = 4 << 20  # of prepared rows at a time; about half of it is touched
 RUN_BYTES = 1 << 20  # of prepared rows that meet each panel in turn; their half stays in the second-level cache
 TASK_WORK, MOST_TASKS = 100_000, 64  # the least multiply-adds in a task, and the most tasks for each thread
 LEAST_PANELS = 8  # for each thread; with fewer, the rows are shared out too
 LEAST_PARALLEL_INPUTS = 1 << 12
+EARLY_STEP, MOST_EARLY_BYTES = 1024, 1 << 19  # of codes that a thread fetches while it waits for x
 
 # Rounding noise allowed in x, relative to the norm from `rows.normalise`, which is at most 0.53 of the true one.
 NOISE_LIMITS = (8e-4, 3e-3, 8e-4)  # by `rows.DTYPES`
@@ -197,29 +200,83 @@ def _add_segment(plan: Any, segment: Any, weights: int, panel: int, summary: int
 
 
 @jit.helper
-def _multiply_panel(job: Any, plan: Any, expert: int, panel: int, row: int, end: int, sums: int) -> None:
+def _fetch(start: int, size: int) -> None:
+    for line in range(start, start + size, CACHE_LINE):
+        prefetch(line)
+
+
+@jit.helper
+def _multiply_batch(job: Any, plan: Any, expert: int, first: int, count: int, row: int, end: int, sums: int) -> None:
+    """Some panels, whose results are written together: a trickle of them would keep interrupting the weights."""
+    stacked, item_bytes = expert * plan.panels + first, 2 if job.out_dtype else 4
+    for table in (plan.factors, plan.bias):
+        if table >= 0:
+            _fetch(job.weights + table + stacked * SUMS_BYTES, count * SUMS_BYTES)
     while row < end:
         height, summary = plan.tile_rows if row + plan.tile_rows <= end else 1, job.prepared + row * plan.row_bytes
-        for index in range(plan.segment_count):
-            segment = at(plan.segments + index * SEGMENT_BYTES, SEGMENT)
-            _add_segment(plan, segment, job.weights, expert * plan.panels + panel, summary, height, sums)
-        out = job.out + row * plan.width * (2 if job.out_dtype else 4)
-        finish_rows(plan, job.weights, expert, panel, sums, height, summary, plan.row_bytes, out, job.out_dtype)
+        for member in range(count):
+            for index in range(plan.segment_count):
+                segment, place = at(plan.segments + index * SEGMENT_BYTES, SEGMENT), sums + member * height * SUMS_BYTES
+                _add_segment(plan, segment, job.weights, stacked + member, summary, height, place)
+        out = job.out + row * plan.width * item_bytes
+        for member in range(count):
+            source = (sums + member * height * SUMS_BYTES, height, summary, plan.row_bytes)
+            finish_rows(plan, job.weights, expert, first + member, *source, out, job.out_dtype)
         row += height
+        # The next tile's rows of the result lie too far apart for the CPU to foresee.
+        for ahead in range(row, min(row + height, end)):
+            _fetch(
+                job.out + (ahead * plan.width + first * plan.panel_width) * item_bytes, plan.panel_width * item_bytes
+            )
+
+
+@jit.helper
+def _await_rows(address: int, panel: int) -> None:
+    """Prepares the rows that no thread has taken. Until the others are done, keeps memory busy from this panel on."""
+    job = at(address, JOB)
+    plan, taken, done = at(job.plan, PLAN), job.counters, job.counters + 8
+    while observe(taken) < job.preparers:
+        share = claim(taken)
+        if share < job.preparers:
+            call(plan.prepare_rows, (address, share))
+            claim(done)
+    segment, offset = at(plan.segments, SEGMENT), 0
+    codes, strand_stride, scales, zeros = panel_streams(segment, job.weights, panel)
+    while observe(done) < job.preparers:
+        if offset * segment.strands >= MOST_EARLY_BYTES:
+            give_way(plan.team)
+            continue
+        for strand in range(segment.strands):
+            _fetch(codes + strand * strand_stride + offset, EARLY_STEP)
+        for table, stride in ((scales, segment.scales_stride), (zeros, segment.zeros_stride)):
+            _fetch(table + offset * stride // segment.codes_stride, EARLY_STEP * stride // segment.codes_stride)
+        offset += EARLY_STEP
+
+
+@jit.helper
+def _task_start(job: Any, total: int, task: int) -> int:
+    """A thread's tasks shrink steadily, so that few of them suffice and the threads still end together."""
+    share, left, whole = task // job.tasks, job.tasks - task % job.tasks, job.tasks * job.tasks
+    return total * ((share + 1) * whole - left * left) // (job.threads * whole)
 
 
 def multiply_panels(address: int, task: int) -> int:
     """The work is runs of rows with one expert, each panel after panel. A panel goes to the task that it starts in."""
     job = at(address, JOB)
-    plan, sums, first = at(job.plan, PLAN), stack(TILE_SUMS_BYTES), 0
-    start, stop = job.rows * plan.panels * task // job.tasks, job.rows * plan.panels * (task + 1) // job.tasks
+    plan, sums, first = at(job.plan, PLAN), stack(BATCH_BYTES), 0
+    start, stop = _task_start(job, job.rows * plan.panels, task), _task_start(job, job.rows * plan.panels, task + 1)
     while first * plan.panels < stop:
         expert, rows, most = _expert(job, first), 1, min(job.run_rows, job.rows - first)
         while rows < most and _expert(job, first + rows) == expert:
             rows += 1
         before = first * plan.panels - rows + 1  # so that the divisions round up
-        for panel in range(max(0, (start - before) // rows), min(plan.panels, (stop - before) // rows)):
-            _multiply_panel(job, plan, expert, panel, first, first + rows, sums)
+        # With more than one tile, a panel has to stay in cache until the last.
+        batch = BATCH_BYTES // (rows * SUMS_BYTES) if rows == 1 or rows == plan.tile_rows else 1
+        end = min(plan.panels, (stop - before) // rows)
+        for panel in range(max(0, (start - before) // rows), end, batch):
+            if observe(job.counters + 8) < job.preparers:
+                _await_rows(address, expert * plan.panels + panel)
+            _multiply_batch(job, plan, expert, panel, min(batch, end - panel), first, first + rows, sums)
         first += rows
     return 0
 
@@ -245,22 +302,23 @@ def multiply_rows(
     work = chunk * plan.columns * plan.panels * PANEL
     threads = worthwhile(plan.team, threads, work)
     preparers = threads if chunk > 1 and chunk * plan.columns >= LEAST_PARALLEL_INPUTS else 1
-    scratch = malloc(CACHE_LINE + chunk * plan.row_bytes + preparers * 8 * plan.columns)
+    scratch = malloc(2 * CACHE_LINE + chunk * plan.row_bytes + preparers * 8 * plan.columns)
     if not scratch:
         return False
 
     job.plan, job.weights, job.dtype, job.out_dtype = plan_address, weights, dtype, out_dtype
-    job.prepared, job.preparers, job.precision = (scratch + CACHE_LINE - 1) & -CACHE_LINE, preparers, precision
+    job.counters, job.preparers, job.precision = (scratch + CACHE_LINE - 1) & -CACHE_LINE, preparers, precision
+    job.prepared, job.threads = job.counters + CACHE_LINE, threads
     job.staging = job.prepared + chunk * plan.row_bytes
-    job.tasks = 1 if threads == 1 else threads * min(work // (threads * TASK_WORK) + 1, MOST_TASKS)
+    job.tasks = 1 if threads == 1 else min(int(np.sqrt(work // (threads * TASK_WORK))) + 1, MOST_TASKS)
     job.run_rows = min(plan.run_rows, (chunk * plan.panels // (threads * LEAST_PANELS * TILE_ROWS) + 1) * TILE_ROWS)
     for first in range(0, rows, chunk):
         job.rows, job.experts = min(chunk, rows - first), experts + 8 * first if experts else 0
         job.x = x if sources else x + first * plan.inputs * (2 if dtype else 4)
         job.sources = sources + 8 * first if sources else 0
         job.out = out + first * plan.width * (2 if out_dtype else 4)
-        parallel_for(plan.team, preparers, plan.prepare_rows, address, preparers)
-        parallel_for(plan.team, threads, plan.multiply_panels, address, job.tasks)
+        at(job.counters, np.int64)[0] = at(job.counters, np.int64)[1] = 0
+        parallel_for(plan.team, threads, plan.multiply_panels, address, threads * job.tasks)
     free(scratch)
     return True
 

@@ -20,8 +20,6 @@ from .vectors import I8, I32, I64, VOID, Code, Value
 
 logger = logging.getLogger(__name__)
 
-_NATIVE_ARGUMENTS = 10  # the most that an emitter takes
-
 _emitters: dict[str, Callable[..., None]] = {}
 
 
@@ -73,42 +71,50 @@ def entry(function: Callable[..., int]) -> Callable[..., int]:
     return dispatcher.get_overload(dispatcher.signatures[0])
 
 
-def parameter_count(emitter: Callable[..., None]) -> int:
-    """An emitter takes the `Code` to write into, and then the function's arguments."""
-    return len(inspect.signature(emitter).parameters) - 1
-
-
 @functools.cache
 def native(emitter: Callable[..., None], *settings: Any) -> Any:
-    """The C function that `emitter(*settings, code, *arguments)` writes."""
+    """The C function that `emitter(*settings, code, *arguments)` writes, which `call` runs by its `address`.
+
+    It is not a `cfunc`, whose wrapper reloads pairs of arguments as vectors and so waits for every earlier cache miss.
+    """
     key = f"{emitter.__name__}_{hashlib.sha256(repr(settings).encode()).hexdigest()[:16]}"
     _emitters[key] = functools.partial(emitter, *settings)
 
-    def function(a: int, b: int, c: int, d: int, e: int, f: int, g: int, h: int, i: int, j: int) -> int:
-        _emit(key, (a, b, c, d, e, f, g, h, i, j))
-        return 0
+    def locate() -> int:
+        return _emit(key)
 
-    return _compile(numba.cfunc, function, key)
+    owner = _compile(numba.njit, locate, key, no_cfunc_wrapper=True)
+    owner.address = owner()
+    return owner
+
+
+def define(module: ir.Module, name: str, emitter: Callable[..., None]) -> ir.Function:
+    """An emitter takes the `Code` to write into, and then the function's arguments."""
+    count = len(inspect.signature(emitter).parameters) - 1
+    function = ir.Function(module, ir.FunctionType(I64, [I64] * count), name)
+    code = Code(ir.IRBuilder(function.append_basic_block()))
+    emitter(code, *[Value(code, argument) for argument in function.args])
+    code.builder.ret(I64(0))
+    return function
 
 
 @intrinsic(prefer_literal=True)
-def _emit(_: Any, key: Any, arguments: Any) -> Any:
-    def lower(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        emitter, code = _emitters[key.literal_value], Code(builder)
-        used = cgutils.unpack_tuple(builder, values[1])[: parameter_count(emitter)]
-        emitter(code, *[Value(code, value) for value in used])
+def _emit(_: Any, key: Any) -> Any:
+    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        function = define(builder.module, key.literal_value, _emitters[key.literal_value])
+        function.linkage = "internal"
+        return builder.ptrtoint(function, I64)
 
-    return (types.void(key, arguments), lower) if isinstance(key, types.StringLiteral) else None
+    return (types.int64(key), lower) if isinstance(key, types.StringLiteral) else None
 
 
 @intrinsic
 def call(_: Any, function: Any, arguments: Any) -> Any:
-    """Calls the C function at an address with a tuple of integers. Every 64-bit ABI ignores the spare zeros."""
+    """Calls the C function at an address with a tuple of integers."""
 
     def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         given = zip(cgutils.unpack_tuple(builder, values[1]), arguments, strict=True)
         wide = [context.cast(builder, value, kind, types.int64) for value, kind in given]
-        wide += [I64(0)] * (_NATIVE_ARGUMENTS - len(wide))
         return builder.call(builder.inttoptr(values[0], ir.FunctionType(I64, [I64] * len(wide)).as_pointer()), wide)
 
     return types.int64(types.int64, arguments), lower
@@ -148,12 +154,30 @@ def copy(_: Any, destination: Any, source: Any, size: Any) -> Any:
 
 @intrinsic
 def claim(_: Any, counter: Any) -> Any:
-    """Atomically adds one to the int64 at an address, and returns what it was."""
+    """Atomically adds one to the int64 at an address, and returns what it was. Earlier writes come before it."""
 
     def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return builder.atomic_rmw("add", builder.inttoptr(values[0], I64.as_pointer()), I64(1), "monotonic")
+        return builder.atomic_rmw("add", builder.inttoptr(values[0], I64.as_pointer()), I64(1), "release")
 
     return types.int64(types.int64), lower
+
+
+@intrinsic
+def observe(_: Any, counter: Any) -> Any:
+    """A counter that other threads `claim`. What they wrote before their claims can then be read."""
+
+    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.load_atomic(builder.inttoptr(values[0], I64.as_pointer()), "acquire", 8)
+
+    return types.int64(types.int64), lower
+
+
+@intrinsic
+def prefetch(_: Any, address: Any) -> Any:
+    def lower(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        Value(Code(builder), values[0]).address().prefetch()
+
+    return types.void(types.int64), lower
 
 
 @intrinsic

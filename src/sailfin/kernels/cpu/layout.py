@@ -222,6 +222,7 @@ class Layout:
             for name, size in part.panel_bytes().items():
                 segment[name], segment[f"{name}_stride"] = starts[f"{name}{index}"], size
             segment["codes_stride"] = variant.coding.strand_bytes(part.inputs)
+            segment["strands"] = PANEL // variant.coding.strand
             segment["strand_stride"] = self.panels * segment["codes_stride"]
             span_lists.append(spans)
             column += part.inputs

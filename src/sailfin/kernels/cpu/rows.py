@@ -1,19 +1,16 @@
 """Emitters for a row's way in and out: any float type to normalised float32, and sums back to that type."""
 
-import itertools
-
 import torch
 
 from ...gates import Gate
 from . import gating
 from .codes import PANEL
 from .targets import Target
-from .vectors import CACHE_LINE, F32, I16, I32, I64, Address, Code, Value, Variable
+from .vectors import F32, I16, I32, I64, Address, Code, Value, Variable
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)  # kernels take a dtype as its index here
 MAGNITUDE, INFINITY = 0x7FFFFFFF, 0x7F800000
 LANES = 16
-PANELS_AHEAD = 2
 LOGARITHM_SHIFT = 20  # leaves a float's exponent and three more bits, which is near enough to its logarithm
 GAUSSIAN_SHARE = 0.28  # a Gaussian's squared geometric mean, over its variance
 
@@ -94,9 +91,6 @@ def finish(
     dtype: Value,
 ) -> None:
     """Rows of one panel: `sums * factors * row factor + bias`, through the gate. The sums are left at zero."""
-    for table, line in itertools.product((factors, bias), range(0, 4 * PANEL, CACHE_LINE)):
-        # Nothing else fetches a later panel's, and waiting for them would stop the streams of weights too.
-        (table.address() + (4 * PANEL * PANELS_AHEAD + line)).prefetch()
     with code.loop(count) as row:
         source, place = sums.address() + row * (4 * PANEL), out.address() + row * out_stride
         row_factor = (summaries.address() + row * summary_stride).load(F32)
@@ -108,6 +102,3 @@ def finish(
         for index, kind in enumerate(DTYPES):
             with code.when(dtype.equals(index)):
                 store(target, values, place, kind)
-                # The next tile's rows lie too far apart for the CPU to foresee.
-                for line in range(0, values.lanes * kind.itemsize, CACHE_LINE):
-                    (place + count * out_stride + line).prefetch()

@@ -10,10 +10,10 @@ import numpy as np
 import torch
 
 from . import jit
-from .jit import at, call, claim, stack, swap_float_mode
+from .jit import at, call, claim, observe, stack, swap_float_mode
 from .vectors import CACHE_LINE
 
-TEAM = jit.record("worker parallel member create join least_work")
+TEAM = jit.record("worker parallel member create join give_way least_work")
 LOOP = jit.record("arrivals member shares tasks run_task job float_mode")  # the counter is at the loop's own address
 MOST_SHARES = 32
 LOOP_BYTES = CACHE_LINE * (1 + MOST_SHARES)  # the record, and then each share's count of claimed tasks
@@ -42,7 +42,7 @@ def _work(address: int) -> int:
         share = (own_share + offset) % loop.shares
         first, end = loop.tasks * share // loop.shares, loop.tasks * (share + 1) // loop.shares
         counter = address + CACHE_LINE * (1 + share)
-        while first + at(counter, np.int64)[0] < end:
+        while first + observe(counter) < end:
             task = first + claim(counter)
             if task < end:
                 call(loop.run_task, (loop.job, task))
@@ -55,7 +55,7 @@ def team() -> int:
     """The address that `parallel_for` and `worthwhile` take."""
     _team["worker"] = jit.task(_work).address
     _team["create"], _team["join"] = _address("pthread_create"), _address("pthread_join")
-    _team["member"] = _address("omp_get_thread_num")
+    _team["member"], _team["give_way"] = _address("omp_get_thread_num"), _address("sched_yield")
     _use(0 if forked else _address("GOMP_parallel"))
     return _team.ctypes.data
 
@@ -80,6 +80,12 @@ def worthwhile(team_address: int, threads: int, work: int) -> int:
     """All threads or one: OpenMP would end the rest of a smaller team, and torch would have to start them again."""
     team = at(team_address, TEAM)
     return threads if work >= team.least_work and (team.parallel or team.create) else 1
+
+
+@jit.helper
+def give_way(team_address: int) -> None:
+    """For a thread that waits, in case the one that it waits for needs its core."""
+    call(at(team_address, TEAM).give_way, (0,))
 
 
 @jit.helper
