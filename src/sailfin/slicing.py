@@ -76,10 +76,14 @@ def stack(weights: Iterable[QuantizedWeight]) -> QuantizedWeight:
 
 def unstack(weight: QuantizedWeight) -> list[QuantizedWeight]:
     """The experts of a stack, in its memory."""
+    require_stack(weight, "unstack takes a QuantizedWeight")
+    return [_select_experts(weight, lambda tensor, index=index: tensor[index]) for index in range(weight.shape[0])]
+
+
+def require_stack(weight: object, demand: str) -> None:
     if not isinstance(weight, QuantizedWeight) or len(weight.shape) != 3:
         found = weight if isinstance(weight, QuantizedWeight) else type(weight).__name__
-        raise WeightError(f"unstack takes a QuantizedWeight of shape [experts, N, K], not {found}")
-    return [_select_experts(weight, lambda tensor, index=index: tensor[index]) for index in range(weight.shape[0])]
+        raise WeightError(f"{demand} of shape [experts, N, K], not {found}")
 
 
 def _listed(weights: Iterable[QuantizedWeight], action: str) -> list[QuantizedWeight]:

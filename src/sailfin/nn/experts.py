@@ -9,6 +9,7 @@ from .. import ops
 from ..errors import InputError, WeightError
 from ..gates import Gate
 from ..kernels.segments import Mode
+from ..slicing import require_stack
 from ..weight import FLOAT_DTYPES, QuantizedWeight
 from .packed import PackedWeight, is_tracing
 
@@ -24,9 +25,7 @@ class Experts(torch.nn.Module):
     def __init__(self, gate_up: QuantizedWeight, down: QuantizedWeight, activation: Gate | str = "silu") -> None:
         super().__init__()
         for stack in (gate_up, down):
-            if not isinstance(stack, QuantizedWeight) or len(stack.shape) != 3:
-                found = stack if isinstance(stack, QuantizedWeight) else type(stack).__name__
-                raise WeightError(f"Experts takes two QuantizedWeights of shape [experts, N, K], not {found}")
+            require_stack(stack, "Experts takes two QuantizedWeights")
         if gate_up.shape[:2] != (down.shape[0], 2 * down.shape[2]):
             raise WeightError(f"gate_up must be [E, 2 * I, K] and down [E, H, I], not {gate_up.shape} and {down.shape}")
         if gate_up.device != down.device:
