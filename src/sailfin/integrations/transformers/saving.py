@@ -48,8 +48,11 @@ class Origin:
 
     def stored_tensors(self, model: PreTrainedModel) -> Tensors:
         """Also puts the settings that go with them into the model's config."""
-        if any(type(module).__name__ in ("ShardedLinear", "ShardedExperts") for module in model.modules()):
-            raise ConversionError("this model holds one rank's shards: save it unsharded")
+        if torch.distributed.is_available():
+            from ..parallel import Sharded  # Some builds of torch have no torch.distributed.
+
+            if any(isinstance(module, Sharded) for module in model.modules()):
+                raise ConversionError("this model holds one rank's shards: save it unsharded")
         if self._decoded:
             raise ConversionError(f"{self._decoded[0]} was decoded on loading, so it cannot be saved as it was stored")
         tensors = dict(self._activations)
