@@ -4,12 +4,11 @@ import functools
 import re
 
 import pytest
-import torch
 from llvmlite import binding, ir
 
 from sailfin import KernelError, Linear
 from sailfin.gates import Gate
-from sailfin.kernels.cpu import jit, rows, slices, targets, tiles, units
+from sailfin.kernels.cpu import jit, rows, slices, tables, targets, tiles, units
 from sailfin.kernels.cpu.codes import Coding
 from sailfin.kernels.cpu.spans import Variant
 from sailfin.scalars import SCALARS
@@ -44,25 +43,29 @@ def assembly(triple, cpu, emitter, *settings):
 )
 @pytest.mark.parametrize(("scalar", "group"), [("int4", 32), ("int8", None), ("e2m1", 32)])
 def test_tiles_use_the_dot_instruction_and_on_x86_stay_in_registers(name, triple, cpu, product, scalar, group):
-    variant = Variant(Coding(targets.TARGETS[name], SCALARS[scalar]), group, torch.float16, None)
+    variant = Variant(Coding(targets.TARGETS[name], SCALARS[scalar]), group, tables.HALVES, None)
     text = assembly(triple, cpu, tiles.multiply, variant, tiles.TILE_ROWS)
     assert len(re.findall(product, text)) == (64 if name == "avxvnni" else 128)
     assert not re.search(r"mm\d+, \S*\(%rsp\)", text)
 
 
 @pytest.mark.parametrize(
-    ("name", "cpu", "zeros"),
-    [("avx512", "znver4", None), ("avx512", "znver4", torch.uint8), ("avxvnni", "alderlake", None)],
+    ("name", "cpu", "scales", "zeros"),
+    [
+        ("avx512", "znver4", tables.HALVES, None),
+        ("avx512", "znver4", tables.CUT_HALVES[1], tables.BYTES),
+        ("avxvnni", "alderlake", tables.HALVES, None),
+    ],
 )
-def test_triples_stay_in_registers(name, cpu, zeros):
-    variant = Variant(Coding(targets.TARGETS[name], SCALARS["int4"]), 32, torch.float16, zeros, triples=True)
+def test_triples_stay_in_registers(name, cpu, scales, zeros):
+    variant = Variant(Coding(targets.TARGETS[name], SCALARS["int4"]), 32, scales, zeros, triples=True)
     text = assembly(X86, cpu, tiles.multiply, variant, tiles.TILE_ROWS)
     assert text.count("vpdpbusd") == 128
     assert not re.search(r"mm\d+, \S*\(%rsp\)", text)
 
 
 def test_the_bfloat16_units_compile():
-    variant = Variant(Coding(targets.TARGETS["avx512"], SCALARS["int4"]), 32, torch.float16, torch.uint8)
+    variant = Variant(Coding(targets.TARGETS["avx512"], SCALARS["int4"]), 32, tables.HALVES, tables.BYTES)
     assert assembly(X86, "sapphirerapids", slices.decode, units.MatrixUnit, variant).count("vcvtne2ps2bf16") == 16
     assert assembly(X86, "sapphirerapids", slices.products, units.MatrixUnit).count("tdpbf16ps") == 4
     assert assembly(X86, "znver4", slices.products, units.VectorUnit).count("vdpbf16ps") == 256

@@ -14,10 +14,11 @@ from ... import bits
 from ...errors import KernelError
 from .. import eight_bit
 from ..segments import Mode, Segment, Segmented
-from . import dense, driver, experts, jit, rounding, rows, slices, targets, threads, tiles, units
-from .codes import PANEL, Coding, from_panels, to_panels
+from . import dense, driver, experts, jit, rounding, rows, slices, tables, targets, threads, tiles, units
+from .codes import PANEL, Coding
 from .driver import Program
 from .spans import HEADER_BYTES, LONGEST_SPAN, SPAN, Variant
+from .tables import Table
 from .tiles import TILE_ROWS
 from .vectors import CACHE_LINE
 
@@ -26,7 +27,6 @@ MOST_COLUMNS = 1 << 23  # the kernels' offsets and sums of exponents have 32 bit
 LEAST_SHORT_FORM_OUTPUTS = 256  # where the faster products have paid for turning x into ratios or triples
 
 _DTYPE_INDEX = {dtype: index for index, dtype in enumerate(rows.DTYPES)}
-_TABLES = ("scales", "zeros")
 _NO_MEMORY = "no memory for the CPU kernel's copy of x"
 
 
@@ -39,10 +39,17 @@ class Part:
     group_size: int
     float_zeros: bool
 
+    @property
+    def groups(self) -> int:
+        return bits.ceil_div(self.inputs, self.group_size)
+
+    @property
+    def tables(self) -> dict[str, Table]:
+        return {name: table for name in ("scales", "zeros") if (table := getattr(self.variant, name))}
+
     def panel_bytes(self) -> dict[str, int]:
-        groups = bits.ceil_div(self.inputs, self.group_size)
-        tables = {name: PANEL * groups * dtype.itemsize for name in _TABLES if (dtype := getattr(self.variant, name))}
-        return tables | {"codes": PANEL * self.inputs * self.variant.coding.scalar.bits // 8}
+        sizes = {name: self.groups * table.row_bytes for name, table in self.tables.items()}
+        return sizes | {"codes": PANEL * self.inputs * self.variant.coding.scalar.bits // 8}
 
     def spans(self, first_column: int, block: int) -> np.ndarray:
         found = []
@@ -148,15 +155,15 @@ class Layout:
 
     def unpack(self, buffer: torch.Tensor) -> Segmented:
         height = self.panels * PANEL if self.experts else self.outputs
-
-        def table(name: str, dtype: torch.dtype | None) -> torch.Tensor | None:
-            return None if dtype is None else from_panels(self._table(buffer, name, dtype), height).float()
-
         segments = []
         for index, part in enumerate(self.parts):
             coding = part.variant.coding
             codes = coding.unpack(buffer[self.sections[f"codes{index}"]], height, part.inputs)
-            scales, zeros = (table(f"{name}{index}", getattr(part.variant, name)) for name in _TABLES)
+            found = {
+                name: table.unpack(buffer[self.sections[f"{name}{index}"]], height, part.groups)
+                for name, table in part.tables.items()
+            }
+            scales, zeros = found.get("scales"), found.get("zeros")
             segments.append(
                 Segment(coding.scalar, part.inputs, part.group_size, codes, scales, zeros, part.float_zeros)
             )
@@ -172,9 +179,8 @@ class Layout:
         buffer = _zeroed_bytes(self.sections["factors"].stop)
         for index, (part, segment) in enumerate(zip(self.parts, weight.segments, strict=True)):
             part.variant.coding.pack(segment.codes, buffer[self.sections[f"codes{index}"]])
-            for name in _TABLES:
-                if dtype := getattr(part.variant, name):
-                    to_panels(getattr(segment, name), self._table(buffer, f"{name}{index}", dtype))
+            for name, table in part.tables.items():
+                table.pack(getattr(segment, name), buffer[self.sections[f"{name}{index}"]])
         for name in ("gather", "factors", "bias"):
             if (values := getattr(weight, name)) is not None:
                 self._vector(buffer, name, values.dtype)[: values.numel()] = values.flatten()
@@ -182,9 +188,6 @@ class Layout:
 
     def _vector(self, buffer: torch.Tensor, name: str, dtype: torch.dtype = torch.float32) -> torch.Tensor:
         return buffer[self.sections[name]].view(dtype)
-
-    def _table(self, buffer: torch.Tensor, name: str, dtype: torch.dtype) -> torch.Tensor:
-        return self._vector(buffer, name, dtype).view(self.panels, 1, -1, PANEL).mT
 
     @cached_property
     def _least_sliced_rows(self) -> float:
@@ -266,20 +269,15 @@ def _zeroed_bytes(size: int) -> torch.Tensor:
     return torch.from_numpy(room[start : start + size])
 
 
-def _narrowest(table: torch.Tensor | None, *dtypes: torch.dtype) -> torch.dtype | None:
-    """The first of `dtypes` that holds a table exactly, or else float32."""
-    if table is None:
-        return None
-    return next((dtype for dtype in dtypes if torch.equal(table.to(dtype).float(), table)), torch.float32)
-
-
 def _variant(target: targets.Target, segment: Segment, outputs: int) -> Variant:
     scalar, short = segment.scalar, outputs >= LEAST_SHORT_FORM_OUTPUTS
     if short and target.name == "avx2" and scalar.bits < 8:
         target = targets.AVX2_RATIOS
-    scales = _narrowest(segment.scales, torch.float16)
-    zeros = _narrowest(segment.zeros, *[torch.uint8] * (not segment.float_zeros), torch.float16)
     small_group = segment.group_size if segment.group_size <= 32 else None
+    # Fewer bytes pay for more decoding only where scales are many and vectors are wide.
+    cut = tables.CUT_HALVES if small_group and target.lanes == 16 else ()
+    scales = tables.narrowest(segment.scales, *cut, tables.HALVES)
+    zeros = tables.narrowest(segment.zeros, *[tables.BYTES] * (not segment.float_zeros), tables.HALVES)
     triples = short and scalar.name == "int4" and target.multiplies_unsigned_bytes
     return Variant(Coding(target, scalar), small_group, scales, zeros, triples)
 

@@ -9,11 +9,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
-import torch
 
-from . import rows
 from .codes import PANEL, Coding
-from .vectors import CACHE_LINE, F32, I8, I32, I64, Code, Value
+from .tables import Table
+from .vectors import CACHE_LINE, F32, I32, I64, Code, Value
 
 LONGEST_SPAN = 128
 SPAN = np.dtype([(name, np.int32) for name in ("column", "codes", "group", "blocks")])
@@ -35,8 +34,8 @@ class Variant:
 
     coding: Coding
     small_group: int | None  # 16 or 32, where a span is one block; larger groups are multiples of 32
-    scales: torch.dtype | None
-    zeros: torch.dtype | None
+    scales: Table | None
+    zeros: Table | None
     triples: bool = False  # x comes in the form of `triples.py`
 
     @property
@@ -94,8 +93,8 @@ class Variant:
             words = coding.locate(words, strand_stride, first)
             for line in range(0, coding.strand_bytes(self.block), CACHE_LINE):
                 (words + (self.lookahead + line)).prefetch()
-            scale = self.table(scales, self.scales, group * PANEL + first)
-            zero = self.table(zeros, self.zeros, group * PANEL + first) if self.zeros else coding.scalar.default_zero
+            scale = self.table(scales, self.scales, group, first)
+            zero = self.table(zeros, self.zeros, group, first) if self.zeros else coding.scalar.default_zero
             decoded = (values for step in range(self.block // coding.slots) for values in coding.values(words, step))
             half = group & 1 if self.pairs_groups else group.like(0)
             weights = (
@@ -104,12 +103,9 @@ class Variant:
             )
             yield span_field(spans, index, "column").to(I64) + block * self.block, first, weights
 
-    def table(self, table: Value, dtype: torch.dtype | None, entry: Value) -> Value:
+    def table(self, start: Value, table: Table | None, group: Value, first: Value) -> Value:
         """One vector of scales or zero points as float32; ones if there is no such table."""
         target = self.coding.target
-        if dtype is None:
-            return table.code.constant(F32, [1] * target.lanes)
-        place = table.address() + entry * dtype.itemsize
-        if dtype == torch.uint8:
-            return place.load(I8, target.lanes).to(I32, signed=False).to(F32)
-        return rows.load(target, place, dtype, target.lanes)
+        if table is None:
+            return start.code.constant(F32, [1] * target.lanes)
+        return table.load(target, start.address() + group * table.row_bytes, first)

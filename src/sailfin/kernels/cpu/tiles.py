@@ -38,13 +38,14 @@ def multiply(
 ) -> None:
     """Adds `height` prepared rows times these spans of one panel to float32 `sums` [height, PANEL]."""
     tile, coding = _Tile(variant, height, code, row_bytes), variant.coding
+    tables = ((scales, variant.scales), (zeros, variant.zeros))
     previous = tile.no_products(prepared, sums) if tile.overlaps else None
     with code.loop(count) as index:
         words = codes.address() + span_field(spans, index, "codes")
         header, group = prepared + index * span_bytes, span_field(spans, index, "group").to(I64)
-        for table, dtype in ((scales, variant.scales), (zeros, variant.zeros)):
-            if dtype:
-                (table.address() + group * (PANEL * dtype.itemsize) + TABLE_LOOKAHEAD).prefetch()
+        for start, table in tables:
+            if table:
+                (start.address() + group * table.row_bytes + TABLE_LOOKAHEAD).prefetch()
 
         with code.loop(PANEL // tile.width) as part:
             first = part * tile.width
@@ -53,8 +54,8 @@ def multiply(
             span = _Span(tile, header, columns, variant.blocks(spans, index))
             totals = span.totals(tile.scaling(previous) if previous else iter(()))
             scale, zero = (
-                {n: Variable(variant.table(table, dtype, group * PANEL + first + n)) for n in tile.outputs}
-                for table, dtype in ((scales, variant.scales), (zeros, variant.zeros))
+                {n: Variable(variant.table(start, table, group, first + n)) for n in tile.outputs}
+                for start, table in tables
             )
             products = _Products(totals, scale, zero, Variable(header), sums.address() + first * 4)
             if variant.triples:
