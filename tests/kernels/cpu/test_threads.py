@@ -42,6 +42,15 @@ def test_any_thread_count_gives_the_same_bits(team, rows, outputs):
     assert all(torch.equal(result, results[0]) for result in results)
 
 
+def test_no_thread_multiplies_before_x_is_ready(team):
+    """Rounding this x outlasts all that waiting threads fetch, and each call finds the last one's x in its scratch."""
+    layer, inputs = Linear(random_weight(64, 1 << 17, "int4", 32)), torch.randn(8, 1, 1 << 17)
+    torch.set_num_threads(1)
+    expected = [layer(x) for x in inputs]
+    torch.set_num_threads(2)
+    assert all(torch.equal(layer(x), y) for x, y in zip(inputs, expected, strict=True))
+
+
 def test_flushing_denormals_reaches_every_thread_and_only_for_the_call(team):
     weight = QuantizedWeight((random_run("int4", 2048, 1024, 32),), torch.full((2048, 32), 2.0**-20).half())
     layer, x = Linear(weight), torch.randn(32, 1024) * 2.0**-120

@@ -1,4 +1,4 @@
-"""The outer loops, compiled once for all layers: prepare each row of x, then run tiles over the panels.
+"""The outer loops, compiled once for all layers: one parallel loop prepares each row of x and runs tiles over panels.
 
 An output is always summed by one thread in one order, so neither the thread count nor the other rows change its bits.
 """
@@ -43,7 +43,7 @@ BATCH_BYTES = 16 * SUMS_BYTES
 
 CHUNK_BYTES = 4 << 20  # of prepared rows at a time; about half of it is touched
 RUN_BYTES = 1 << 20  # of prepared rows that meet each panel in turn; their half stays in the second-level cache
-TASK_WORK, MOST_TASKS = 100_000, 64  # the least multiply-adds in a task, and the most tasks for each thread
+TASK_WORK, MOST_TASKS = 100_000, 64  # about the multiply-adds in a thread's last task, and its most tasks
 LEAST_PANELS = 8  # for each thread; with fewer, the rows are shared out too
 LEAST_PARALLEL_INPUTS = 1 << 12
 EARLY_STEP, MOST_EARLY_BYTES = 1024, 1 << 19  # of codes that a thread fetches while it waits for x
@@ -224,10 +224,9 @@ def _multiply_batch(job: Any, plan: Any, expert: int, first: int, count: int, ro
             finish_rows(plan, job.weights, expert, first + member, *source, out, job.out_dtype)
         row += height
         # The next tile's rows of the result lie too far apart for the CPU to foresee.
+        panel_bytes = plan.panel_width * item_bytes
         for ahead in range(row, min(row + height, end)):
-            _fetch(
-                job.out + (ahead * plan.width + first * plan.panel_width) * item_bytes, plan.panel_width * item_bytes
-            )
+            _fetch(job.out + ahead * plan.width * item_bytes + first * panel_bytes, panel_bytes)
 
 
 @jit.helper
