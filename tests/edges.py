@@ -5,14 +5,20 @@ Only Sailfin's kernels run on the GPU here, so this also suits a sanitizer:
     PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer python -m tests.edges
 """
 
+import itertools
+from dataclasses import replace
+
 import torch
 
 import sailfin
+from sailfin.bits import ceil_div
 from sailfin.kernels import eight_bit, panels
-from sailfin.kernels.cuda import GRANULARITY, costs, pack, tiles
+from sailfin.kernels.cuda import GRANULARITY, pack, tiles
 from sailfin.kernels.cuda.call import Call
 from sailfin.kernels.cuda.experts import ExpertsCall
 from sailfin.kernels.cuda.gpu import gpu_at
+from sailfin.kernels.cuda.plans import plans
+from sailfin.kernels.cuda.tiling import Tiling
 from sailfin.kernels.cuda.variant import MAX_SPLIT
 from sailfin.kernels.segments import PLAIN, Mode, segment
 from tests.weights import ERROR_LIMITS, KINDS, assert_matches, random_input, random_stack
@@ -23,7 +29,7 @@ TILES, EXPERT_TILES = (
 )
 # The kind of weight, the dtype of x, and 1 for an odd number of outputs.
 CASES = [("int4", torch.float16, 0), ("exl2", torch.float32, 0), ("int8-g64-zeros", torch.bfloat16, 1)]
-SCATTERED = ("exl2", torch.float16, 0)
+GATHERED = ("exl2", torch.float16, 0)
 RESIDENT_TILES = [tile for tile in TILES if tile.kernel == "resident"]
 EIGHT_BIT_CASES = [("int4", torch.float16, 0, "int8"), ("exl2", torch.float32, 1, "fp8")]
 GATE = sailfin.Gate("silu", 1.702, 7.0, 1.0)
@@ -33,24 +39,43 @@ def shapes(tile, processors):
     """From fewer steps than the queue holds to several rounds, with ragged ends, and the grid's special cases."""
     if tile.kernel == "resident":
         yield from [(1, 14, 200), (2, 30, 128 * 17), (8, 70, 128 * 67 - 64), (1, 18, 128 * 115)]
-        yield from [(3, 16 * 3 * processors - 6, 128 * 27), (4, 16 * 17 * processors, 320)]
+        yield from [(3, 16 * 3 * processors - 6, 128 * 27), (4, 16 * 33 * processors, 320)]
         return
     full = tile.warps_k * max(tile.stages, tile.depth)
-    for steps in (2, max(2, full - 1), full + 1, 2 * full + 3):
-        yield tile.tokens + 1 if steps > 2 else 2 * tile.tokens, tile.outputs + 2, 128 * steps - 64
+    heights = itertools.cycle([tile.tokens + 1, 2 * tile.tokens, *(width - 3 for width in tile.narrower)])
+    steps = itertools.cycle([2, max(2, full - 1), full + 1, 2 * full + 3])
+    for _ in range(max(4, 2 + len(tile.narrower))):
+        yield next(heights), tile.outputs + 2, 128 * next(steps) - 64
     yield 3, 14, 200
     yield 3, (processors // 2 + 1) * tile.outputs, 192  # padded with blocks that store nothing
-    yield 1100, (30 if tile.persistent else 2) * tile.outputs - 6, 192  # two bands, and several tiles in a block
+    if tile.kernel == "mma":
+        yield 1100, 2 * tile.outputs - 6, 192  # two bands
+    if tile.persistent:  # two bands and several tiles in a block, with fewer steps than stages and with more
+        yield from [(7 * tile.tokens - 20, 3 * 64 - 6, 100), (2 * tile.tokens, 10 * 64, 128 * 7)]
+
+
+def small_gpu():
+    """With so few processors, small shapes take several waves, and persistent blocks several tiles."""
+    return replace(gpu_at(torch.cuda.current_device()), processors=6)
 
 
 def has(gpu, tile):
     return ("wgmma" if tile.kernel == "resident" else tile.kernel) in gpu.paths
 
 
-def splits(variant, layout, rows, gpu):
-    if variant.tile.kernel == "resident":
-        return costs.splits(variant, layout, rows, gpu)
-    return range(1, min(MAX_SPLIT, layout.width // 128) + 1 if variant.splits_on(gpu) else 2)
+def tilings(variant, layout, height, gpu):
+    """Every split, with the numbers of warps and the ring's room in turn."""
+    warp_counts = itertools.cycle(range(4, variant.tile.warps_n + 1, 4))
+    for split in (1, *range(1, min(MAX_SPLIT, layout.width // 128) + 1)):
+        warps = next(warp_counts)
+        fitting = [Tiling.of(variant, layout, height, warps, split, places, gpu) for places in range(1, 7)]
+        yield from [plan for plan in fitting if plan][:: -1 if split % 2 else 1][:1]
+
+
+def plans_to_try(variant, layout, rows, gpu):
+    if variant.tile.kernel == "wgmma":
+        return tilings(variant, layout, ceil_div(rows, ceil_div(rows, variant.tile.tokens)), gpu)
+    return plans(variant, layout, rows, gpu)
 
 
 def assert_close(y, expected, limit):
@@ -60,7 +85,7 @@ def assert_close(y, expected, limit):
 
 def check(tile, kind, dtype, odd, activations=None):
     """How many calls ran: none if this GPU lacks the tile."""
-    gpu, calls = gpu_at(torch.cuda.current_device()), 0
+    gpu, calls = small_gpu(), 0
     for rows, n, k in shapes(tile, gpu.processors) if has(gpu, tile) else ():
         weight = KINDS[kind](n + odd, k, "cpu")
         segmented = segment(weight, GRANULARITY, Mode(activations=activations))[0]
@@ -69,9 +94,9 @@ def check(tile, kind, dtype, odd, activations=None):
         if variant is None:
             break
         x, packed = random_input(weight, rows, dtype), packed.cuda()
-        for split in splits(variant, layout, rows, gpu):
+        for plan in plans_to_try(variant, layout, rows, gpu):
             y = torch.full((rows, n + odd), torch.nan, dtype=dtype).cuda()
-            Call(layout, rows, gpu, variant, split)(packed, x.cuda(), y)
+            Call(layout, rows, gpu, variant, plan)(packed, x.cuda(), y)
             if activations:
                 eight_bit.multiply(segmented, x, expected := torch.empty(y.shape))
                 assert_close(y.cpu(), expected, 1e-2)  # some weights round the other way
@@ -83,7 +108,7 @@ def check(tile, kind, dtype, odd, activations=None):
 
 def check_experts(tile, kind, dtype):
     """Experts with no rows, one row and several tiles of rows, and pairs with no expert."""
-    gpu = gpu_at(torch.cuda.current_device())
+    gpu = small_gpu()
     if not has(gpu, tile):
         return 0
     stacks = random_stack(kind, 5, 2 * 320, 448, "cpu"), random_stack(kind, 5, 90, 320, "cpu")
@@ -95,15 +120,16 @@ def check_experts(tile, kind, dtype):
     if not all(variants):
         return 0
     calls = 0
-    # Up to 32 pairs, blocks may route themselves. Persistent ones need more tiles than there are processors.
-    for tokens, id_dtype in ((10, torch.int64), (1800 if tile.persistent else 2 * tile.tokens + 3, torch.int32)):
+    # Up to 32 pairs, blocks may route themselves.
+    for tokens, id_dtype in ((10, torch.int64), (2 * tile.tokens + 3, torch.int32)):
         ids = torch.tensor([-1, 1, 1, 3, 5], dtype=id_dtype)[torch.randint(5, (tokens, 3))]
         ids[-1, -1], ids[0, 0] = 4, torch.iinfo(id_dtype).min + 2
         x, weights, expected = torch.randn(tokens, 448).to(dtype), torch.rand(ids.shape), torch.empty(tokens, 90)
         panels.multiply_experts(first, down, x, ids, weights, expected)
-        for split in splits(variants[1], layouts[1], ids.numel(), gpu):
+        options = [tilings(*pair, tile.tokens, gpu) for pair in zip(variants, layouts, strict=True)]
+        for both in zip(*options, strict=False) if tile.kernel == "wgmma" else [(None, None)]:
             y = torch.full(expected.shape, torch.nan, dtype=dtype).cuda()
-            call = ExpertsCall(layouts, [(variant, split) for variant in variants], ids, weights, gpu)
+            call = ExpertsCall(layouts, list(zip(variants, both, strict=True)), ids, weights, gpu)
             call(*[operand.cuda() for operand in (*buffers, x, ids, weights)], y)
             assert_close(y.cpu(), expected, 2 * ERROR_LIMITS[dtype])
             calls += 1
@@ -115,5 +141,5 @@ if __name__ == "__main__":
         print(case[0], sum(check(tile, *case) for tile in TILES), "calls are right", flush=True)
     for case in EIGHT_BIT_CASES:
         print(case[-1], sum(check(tile, *case) for tile in tiles.EIGHT_BIT), "calls are right", flush=True)
-    print("scattered", sum(check(tile, *SCATTERED) for tile in RESIDENT_TILES), "calls are right", flush=True)
+    print("gathered", sum(check(tile, *GATHERED) for tile in RESIDENT_TILES), "calls are right", flush=True)
     print("experts", sum(check_experts(tile, *CASES[0][:2]) for tile in EXPERT_TILES), "calls are right", flush=True)

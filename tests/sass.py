@@ -31,6 +31,19 @@ def instructions(image):
     return [Instruction(int(address, 16), bool(guard), name, operands) for address, guard, name, operands in lines]
 
 
+def spills_in_loops(code):
+    """Uses of the stack within an innermost loop of matrix products."""
+    jumps = (line for line in code if line.name.startswith("BRA"))
+    spans = [(int(re.findall(r"0x[0-9a-f]+", line.operands)[-1], 16), line.address) for line in jumps]
+    faults = set()
+    for product in (line for line in code if re.match("[HIQ]G?MMA", line.name)):
+        around = [span for span in spans if span[0] <= product.address <= span[1]]
+        first, last = min(around, key=lambda span: span[1] - span[0], default=(0, 0))
+        if last - first < 16 * 400:  # a longer one is over tiles, or is the way back from a wait
+            faults |= {line for line in code if first <= line.address <= last and line.name[:3] in ("LDL", "STL")}
+    return faults
+
+
 def overlapped_wgmma(code):
     """Whether the assembler lets products run in groups. When it cannot prove that safe, it waits after each."""
     products = [line for line in code if line.name[1:].startswith("GMMA")]

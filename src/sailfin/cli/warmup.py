@@ -1,6 +1,7 @@
 """`sailfin warmup`."""
 
 import time
+import weakref
 from typing import Annotated
 
 import typer
@@ -52,9 +53,11 @@ def warmup(
         options: dict = {"group_size": group_size, "symmetric": symmetric, "activations": activations}
         loaded = load(model, "cpu", None, quantize, progress=progress, **options)
     with progress_bar("reading"):
-        layouts = set()
+        layouts, seen = set(), weakref.WeakSet[torch.nn.Module]()
         for prepare in (lambda model: model, optimize):
-            layouts |= {layout_of(own.export(), own.mode) for own in multiplying_layers(prepare(loaded).modules())}
+            for layer in (layer for layer in multiplying_layers(prepare(loaded).modules()) if layer not in seen):
+                seen.add(layer)
+                layouts.add(layout_of(layer.export(), layer.mode))
     if not layouts:
         raise InputError(
             f"{model} has no quantized layers: name the scheme that it will run with, as in --quantize int4"

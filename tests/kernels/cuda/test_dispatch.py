@@ -1,4 +1,6 @@
 import logging
+import math
+import random
 from dataclasses import replace
 
 import pytest
@@ -7,7 +9,9 @@ import torch
 import sailfin
 from sailfin.kernels.cuda import cache, costs, dispatch, launch, tiles
 from sailfin.kernels.cuda.gpu import Gpu, gpu_at
+from sailfin.kernels.cuda.tiling import Tiling
 from sailfin.kernels.cuda.warmup import layout_of
+from sailfin.kernels.segments import Mode
 from tests.paths import forget_choices
 from tests.weights import DTYPES, KINDS, assert_matches, random_input, random_weight
 
@@ -40,9 +44,30 @@ def test_every_type_has_fast_tiles_that_fit(kind, arch):
     for dtype in DTYPES:
         candidates = tiles.variants(layout, dtype, gpu, gpu.paths[0])
         for rows in (1, 9, 65, 5000, 10**7):
-            variant, split = costs.choose(candidates, layout, rows, gpu)
-            assert variant.shared_bytes(split) <= gpu.shared_bytes and split <= layout.width // 128
+            variant, plan = costs.choose(candidates, layout, rows, gpu)
+            assert (plan or variant).shared_bytes <= gpu.shared_bytes
+            assert getattr(plan, "split", 1) <= layout.width // 128
             assert variant.tile.tokens >= min(rows, 32) // 4
+
+
+@pytest.mark.parametrize("processors", [60, 78, 114, 132])
+@pytest.mark.parametrize("mode", [Mode(), Mode(batch_invariant=True), Mode(activations="int8")], ids=str)
+def test_every_shape_has_a_plan_that_covers_it(mode, processors):
+    sizes, gpu = random.Random(processors), Gpu(90, processors)
+    for kind in KINDS:
+        small = layout_of(KINDS[kind](64, 1024, "cpu"), mode)
+        runs = tuple(place._replace(steps=int(2 ** sizes.uniform(0, 9))) for place in small.places)
+        layout = replace(small, outputs=int(2 ** sizes.uniform(0, 20)), places=runs)
+        rows = int(2 ** sizes.uniform(8 * bool(mode.activations), 22) if sizes.random() < 0.7 else 1)
+        candidates = tiles.variants(layout, torch.bfloat16, gpu, "wgmma", bool(mode.activations))
+        variant, plan = costs.choose(candidates, layout, rows, gpu)
+        assert math.isfinite(costs.microseconds(variant, plan, layout, rows, gpu))
+        if isinstance(plan, Tiling):
+            assert plan.height <= variant.tile.tokens and plan.split <= (1 if mode.batch_invariant else 8)
+            assert plan.memory.barriers_at < plan.shared_bytes <= gpu.shared_bytes_each(plan.places)
+        elif plan:
+            assert plan.blocks * plan.tiles * 16 >= layout.outputs and plan.warps <= 32
+            assert plan.turns <= layout.width // 128 <= plan.turns * plan.rounds
 
 
 def test_only_scales_that_matter_make_a_layer_wide():

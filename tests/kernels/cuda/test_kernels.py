@@ -35,7 +35,7 @@ def test_batch_invariance(gpu_path, kind, dtype):
 
 
 def name_of(tile):
-    return f"{tile.kernel}-{tile.tokens}x{tile.outputs}-{tile.warps_k}-{tile.stages}-{tile.depth}"
+    return f"{tile.kernel}-{tile.tokens}x{tile.outputs}-{tile.warps_k}-{tile.stages}-{tile.depth}-{tile.registers}"
 
 
 @pytest.mark.parametrize("case", edges.CASES, ids=lambda case: case[0])
@@ -46,8 +46,8 @@ def test_every_tile_and_split_at_the_edges_of_its_pipeline(tile, case):
 
 
 @pytest.mark.parametrize("tile", edges.RESIDENT_TILES, ids=name_of)
-def test_the_resident_kernel_scatters_x_itself(tile):
-    if not edges.check(tile, *edges.SCATTERED):
+def test_the_resident_kernel_gathers_x_itself(tile):
+    if not edges.check(tile, *edges.GATHERED):
         pytest.skip("this GPU has no such tile")
 
 

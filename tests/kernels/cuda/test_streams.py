@@ -173,6 +173,33 @@ def test_a_chain_waits_for_its_input_and_for_readers_of_its_output(kind, rows):
         assert torch.equal(y, expected)
 
 
+@pytest.mark.parametrize("rows", [1, 3, 16, 1024])
+@pytest.mark.parametrize("kind", ["int4", "int4-act-order"])
+@pytest.mark.parametrize("branches", [1, 2])
+def test_a_graph_waits_for_another_librarys_slow_kernel(kind, rows, branches):
+    """Its blocks have all started long before they write x, and a layer starts as soon as they have."""
+    weight = KINDS[kind](512, 512, "cuda")
+    layer, x = sailfin.Linear(weight), random_input(weight, rows)
+    terms = torch.randn(2**25 // x.numel(), *x.shape, dtype=x.dtype, device="cuda")
+
+    def step(x):
+        stream, side = torch.cuda.current_stream(), torch.cuda.Stream()
+        if branches == 2:
+            side.wait_stream(stream)
+            with torch.cuda.stream(side):
+                keep_busy()
+        torch.amax(terms, 0, out=x)
+        if branches == 2:
+            stream.wait_stream(side)
+        return layer(x)
+
+    graph, y = captured(step, x)
+    for _ in range(10):
+        terms.normal_()
+        graph.replay()
+        assert torch.equal(y, layer(terms.amax(0)))
+
+
 @TOKENS
 @pytest.mark.parametrize("write", ["pack", "move", "load"])
 def test_weights_are_written_before_any_call_can_fetch_them(write, rows):

@@ -43,8 +43,12 @@ def source_digest() -> str:
     return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()
 
 
+def key_of(variant: Kernel) -> str:
+    return hashlib.sha256(f"{source_digest()}{variant}".encode()).hexdigest()[:32]
+
+
 def path_of(variant: Kernel, arch: int) -> Path:
-    return folder() / f"sm{arch}-{hashlib.sha256(f'{source_digest()}{variant}'.encode()).hexdigest()[:32]}.safetensors"
+    return folder() / f"sm{arch}-{key_of(variant)}.safetensors"
 
 
 def read(variant: Kernel, arch: int) -> Binary | None:

@@ -8,7 +8,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, CompiledKernel, make_backend
 
 from ...errors import KernelError
-from .cache import source_digest
+from .cache import key_of
 from .driver import DESCRIPTOR_SCALARS, SCRATCH_POINTERS
 from .variant import Kernel
 
@@ -17,7 +17,7 @@ _OPTIONS = {"enable_fp_fusion": True}
 
 def compile_variant(variant: Kernel, arch: int | str) -> CompiledKernel:
     """`arch` is an NVIDIA capability such as 90, or an AMD name such as "gfx942"."""
-    kernel, types, aligned_names, options = variant.source()
+    kernel, types, aligned_names, options, rewrite = variant.source()
     signature = {name: types.get(name, "i32") for name in kernel.arg_names} | {"V": "constexpr"}
     aligned = {
         (index,): [["tt.divisibility", 8 if signature[name] in ("i32", "i64") else 16]]
@@ -26,9 +26,8 @@ def compile_variant(variant: Kernel, arch: int | str) -> CompiledKernel:
     }
     source = _source_type(kernel)(kernel, signature, {"V": variant}, aligned)
     # Triton's cache key sees the kernels' text, but not the Python that writes their PTX.
-    key = source.hash() + source_digest()
-    source.hash = lambda: key
-    options |= _OPTIONS
+    source.hash = lambda: key_of(variant)
+    options |= _OPTIONS | {"ptx_options": "--opt-level 0"} if rewrite else _OPTIONS  # `machine_code` assembles it again
     if isinstance(arch, str):
         return triton.compile(source, GPUTarget("hip", arch, 64 if arch.startswith("gfx9") else 32), options)
     compiled = triton.compile(source, GPUTarget("cuda", arch, 32), options)
@@ -37,9 +36,9 @@ def compile_variant(variant: Kernel, arch: int | str) -> CompiledKernel:
 
 
 def machine_code(variant: Kernel, compiled: CompiledKernel) -> bytes:
-    ptx = variant.rewrite(compiled.asm["ptx"])
-    if ptx == compiled.asm["ptx"]:
+    if not (rewrite := variant.source().rewrite):
         return compiled.asm["cubin"]
+    ptx = rewrite(compiled.asm["ptx"])
     backend = make_backend(compiled.metadata.target)
     return backend.make_cubin(ptx, {}, backend.parse_options(dict(_OPTIONS)), compiled.metadata.target.arch)
 

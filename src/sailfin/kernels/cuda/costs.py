@@ -1,8 +1,11 @@
-"""The cost model that picks a call's tile, and how many blocks share its work."""
+"""The cost model that picks a call's kernel and plan.
+
+Constants are microseconds on an H100, fitted to timings of all plans on real layers' shapes. Only their ratios matter.
+"""
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from statistics import NormalDist
 from typing import NamedTuple
 
@@ -12,95 +15,170 @@ from .codec import STEP, TILE, Codec
 from .decoder import Activation, Decoder
 from .gpu import Gpu
 from .layout import Layout
+from .plans import Plan, plans, tile_rows
 from .residence import Residence
-from .variant import MAX_SPLIT, SCATTERED_ROWS, Matmul
+from .tiling import Tiling
+from .variant import Matmul
 
-Choice = tuple[Matmul, int]
-MOST_BLOCKS = 65535  # along a grid's second or third axis
+Choice = tuple[Matmul, Plan]
+MOST_BLOCKS = 65535  # along a grid's second and third axes
+PREPARE, PREPARE_PER_INPUT = 0.792, 8.12e-7
+BYTES_PER_MICROSECOND = 3.54e6
 
 
-class Costs(NamedTuple):
-    """Microseconds on an H100, fitted to timings of all tiles on real layers' shapes. Only their ratios matter."""
+class ResidentCosts:
+    start = 0.42
+    warp = 0.0221
+    block = 0.325
+    read_x = 1.7e-5  # for each input of each block
+    no_head_start = 0.465
+    crowding = 0.0264  # for each spare place
+    decode = 0.0927  # for each step of 16 int4 outputs, and then for each token that is gathered:
+    gather = 0.0278
+    latency = 0.309  # of a step, and then of a whole queue:
+    queue = 0.576
 
+
+class WgmmaCosts:
+    start = 1.26
+    next_wave = 0.702
+    no_head_start = 1.24
+    crowding = 0.147  # blocks that each spare place adds to the busiest processor
+    cluster = 0.0893
+    shared_inboxes = 0.143
+    store = 0.00408  # for each token of 64 outputs, and then for each other block that they are sent to:
+    send = 0.00905
+    decode = 0.109  # for each step of 64 int4 outputs, and then for each of their tokens:
+    multiply = 0.00237
+    group_step = 0.00798
+    block_step = 0.0134
+    read_x = 0.00177  # for each step of one token
+    latency = 0.158  # of a step, and then of a whole ring:
+    ring = 0.539
+
+
+class MmaCosts(NamedTuple):
     start: float
     latency: float  # for each queue of steps
     decode: float  # for each step of 16 int4 outputs, and then for each of the tile's tokens:
     multiply: float
     read_x: float  # for each step of one token
+    next_wave: float = 0.718
+    no_head_start: float = 0.612
+    crowding: float = 0.166
+    bytes_per_microsecond: float = 4.01e6
 
 
-DIRECT = Costs(1.38, 0.85, 0.0101, 0.0, 0.00279)
-STAGED = Costs(1.9, 0.514, 0.0128, 0.00087, 0.000384)
-WGMMA = Costs(1.57, 0.254, 0.0189, 0.000363, 0.00014)
-RESIDENT = Costs(1.46, 0.865, 0.0158, 0.0, 0.00195)
-SCATTER = 0.01  # for each step of one token
-NEXT_WAVE = 0.718
-NO_HEAD_START = 0.612  # if the next call's blocks do not fit beside these
-EXCHANGE_PER_QUAD = 0.0212
-PREPARE, PREPARE_PER_INPUT = 1.33, 8.12e-7
-BYTES_PER_MICROSECOND = 4.01e6
-# Blocks go wherever the previous call leaves room, so each spare place adds this many to the busiest processor.
-CROWDING = 0.166
-CLUSTER_SLACK = 28  # large clusters spread as unevenly as this many more blocks would
+DIRECT = MmaCosts(1.38, 0.85, 0.0101, 0.0, 0.00279)
+STAGED = MmaCosts(1.9, 0.514, 0.0128, 0.00087, 0.000384)
 
 
 def choose(candidates: Sequence[Matmul], layout: Layout, rows: int, gpu: Gpu) -> Choice:
-    half_full = [variant for variant in candidates if variant.tile.tokens < max(2 * rows, 32)]
-    return fastest(half_full or candidates, layout, rows, gpu)[1]
+    half_full = [variant for variant in candidates if variant.tile.narrowest < max(2 * rows, 32)]
+    return min(weighed(half_full or candidates, layout, rows, gpu), key=lambda pair: pair[0])[1]
 
 
-def fastest(candidates: Sequence[Matmul], layout: Layout, rows: int, gpu: Gpu) -> tuple[float, Choice]:
-    options = [(variant, split) for variant in candidates for split in splits(variant, layout, rows, gpu)]
-    return min(((microseconds(*option, layout, rows, gpu), option) for option in options), key=lambda pair: pair[0])
+def weighed(candidates: Sequence[Matmul], layout: Layout, rows: int, gpu: Gpu) -> Iterator[tuple[float, Choice]]:
+    for variant in candidates:
+        for plan in plans(variant, layout, rows, gpu):
+            yield microseconds(variant, plan, layout, rows, gpu), (variant, plan)
 
 
-def splits(variant: Matmul, layout: Layout, rows: int, gpu: Gpu) -> Sequence[int]:
-    """How many blocks may share a tile; for the resident kernel, a processor."""
-    if variant.tile.kernel == "resident":
-        options = (1, 2) if rows <= (SCATTERED_ROWS if variant.scatters else variant.tile.tokens) else ()
-        return [count for count in options if Residence.of(variant, layout, rows, count, gpu).fits(gpu)]
-    if layout.mode.batch_invariant or not variant.splits_on(gpu):
-        return (1,)
-    return range(1, min(MAX_SPLIT, ceil_div(layout.width // STEP, 2)) + 1)
+class _Job(NamedTuple):
+    tiles: float
+    steps: int
+    rows: float  # in a tile
+    effort: float
+    bytes_read: float
 
 
-def microseconds(variant: Matmul, split: int, layout: Layout, rows: int, gpu: Gpu) -> float:
+def microseconds(variant: Matmul, plan: Plan, layout: Layout, rows: int, gpu: Gpu) -> float:
     """The busiest processor's time, blended with the time to read the weights."""
-    tile, steps, matrices = variant.tile, layout.width // STEP, expected_tiles(rows, rows, layout.experts)
-    token_tiles = expected_tiles(rows, tile.tokens, layout.experts)
+    tile, token_tiles = variant.tile, expected_tiles(rows, tile_rows(variant, plan), layout.experts)
     if tile.kernel == "triton":
         return token_tiles * (tile.tokens + 64)
-    if tile.kernel == "resident":
-        own = Residence.of(variant, layout, rows, split, gpu)
-        costs, split, total, shared_bytes = RESIDENT, 1, float(own.blocks), own.shared_bytes
-        rounds, tiles, turns = own.rounds, own.tiles * own.turns, steps / own.rounds
+    output_tiles = ceil_div(layout.outputs, (plan if isinstance(plan, Tiling) else tile).outputs)
+    if not tile.persistent and output_tiles > MOST_BLOCKS:
+        return math.inf
+    effort, matrices = (
+        _effort(layout.codecs[-1], variant.activation, tile.tokens),
+        expected_tiles(rows, rows, layout.experts),
+    )
+    job = _Job(token_tiles * output_tiles, layout.width // STEP, rows / token_tiles, effort, matrices * layout.size)
+    if isinstance(plan, Residence):
+        time = _resident(variant, plan, job, gpu)
     else:
-        output_tiles = ceil_div(layout.outputs, tile.outputs)
-        if not tile.persistent and max(token_tiles * tile.splits, output_tiles) > MOST_BLOCKS:
-            return math.inf
-        costs = WGMMA if tile.kernel == "wgmma" else STAGED if tile.stages else DIRECT
-        total, shared_bytes = token_tiles * output_tiles * split, variant.shared_bytes(split)
-        rounds, tiles, turns = ceil_div(steps, split * tile.warps_k), tile.warps * tile.rows, tile.warps_k
-
-    places = variant.places(shared_bytes, gpu)
-    waves = math.ceil(total / (gpu.processors * places * _usable(split, places)))
-    blocks: float = min(math.ceil((total + CLUSTER_SLACK * (split > 2)) / gpu.processors), waves * places)
-    if costs is WGMMA and waves > 1:
-        blocks = waves * places
-    fixed = costs.start + NEXT_WAVE * (waves - 1) * (not tile.persistent)
-    fixed += NO_HEAD_START * (2 * blocks > places and not variant.grouped)
-    fixed += (split > 1) * waves * EXCHANGE_PER_QUAD * tile.quads
-    fixed += (not reads_x(layout, variant)) * (PREPARE + PREPARE_PER_INPUT * rows * layout.width)
-    fixed += variant.scatters * blocks * SCATTER * rows * steps
-    blocks += CROWDING * max(0, places - blocks) * (2 * total > gpu.processors and costs is not RESIDENT)
-
-    decode = costs.decode * _effort(layout.codecs[-1], variant.activation, tile.tokens)
-    work = tiles * (decode + costs.multiply * tile.tokens * variant.operand_bytes / 2)
-    work += turns * min(rows / matrices, tile.tokens) * costs.read_x
-    busy = rounds * (waves * costs.latency / tile.depth + blocks * work)
-    return fixed + math.hypot(busy, matrices * layout.size / BYTES_PER_MICROSECOND)
+        time = _wgmma(variant, plan, job, gpu) if plan else _mma(variant, job, rows / matrices, gpu)
+    return time + (not reads_x(layout, variant)) * (PREPARE + PREPARE_PER_INPUT * rows * layout.width)
 
 
+def _slowest(*times: float) -> float:
+    """Of things that overlap, though never quite."""
+    return sum(time**3 for time in times) ** (1 / 3)
+
+
+def _lack_of_room(places: int, blocks: float) -> float:
+    """The share of the next call's blocks that do not fit beside this many on each processor."""
+    return min(max(2 - places / blocks, 0), 1)
+
+
+def _resident(variant: Matmul, plan: Residence, job: _Job, gpu: Gpu) -> float:
+    costs, blocks = ResidentCosts, ceil_div(plan.blocks, gpu.processors)
+    places = variant.places(plan.warps, plan.shared_bytes, gpu)
+    at_once = min(blocks, places)
+    decode = ceil_div(at_once * plan.warps, 4) * (costs.decode * job.effort + costs.gather * variant.gathers * job.rows)
+    latency = costs.latency + costs.queue / min(variant.tile.depth, max(plan.rounds, 4))
+    busy = ceil_div(blocks, places) * plan.rounds * _slowest(decode, latency)
+    fixed = costs.start + costs.warp * plan.warps + blocks * (costs.block + costs.read_x * job.rows * job.steps * STEP)
+    fixed += costs.no_head_start * _lack_of_room(places, plan.blocks / gpu.processors)
+    fixed += costs.crowding * min(places - at_once, at_once + 1) * (places != 2 * blocks)
+    return fixed + _slowest(busy, job.bytes_read / BYTES_PER_MICROSECOND)
+
+
+def _wgmma(variant: Matmul, plan: Tiling, job: _Job, gpu: Gpu) -> float:
+    costs, tile, split, places, groups = WgmmaCosts, variant.tile, plan.split, plan.places, plan.outputs / 64
+    width = tile.width_for(plan.height)
+    if variant.grouped:  # an expert's last tile takes a narrower loop
+        width = min(width, round(job.rows + tile.narrowest / 2))
+    decode = groups * (costs.decode * job.effort + costs.group_step / tile.rows) + costs.block_step
+    multiply, read_x = (
+        variant.operand_bytes / 2 * time for time in (groups * width * costs.multiply, plan.height * costs.read_x)
+    )
+    latency = costs.latency * tile.rows + costs.ring / plan.memory.stages
+    finish = groups * job.rows * (costs.store + costs.send * (split - 1)) / split
+
+    def wave(blocks: float) -> float:
+        return (
+            ceil_div(job.steps, split) * _slowest(blocks * _slowest(decode, multiply, read_x), latency)
+            + blocks * finish
+        )
+
+    earlier, left = divmod(math.ceil(job.tiles) - 1, gpu.clusters(split, places))
+    last: float = gpu.places_for(left + 1, split, places)
+    share = job.tiles * split / gpu.processors
+    if not earlier and places > last and share > 0.5:
+        last += costs.crowding * (places - share)  # blocks go wherever the previous call leaves room
+    busy = earlier * (wave(places) + costs.next_wave * (not tile.persistent)) + wave(last)
+    fixed = costs.start + costs.no_head_start * _lack_of_room(places, share) / places
+    fixed += (split > 1) * (costs.cluster + costs.shared_inboxes * (not plan.memory.inboxes_at))
+    return fixed + _slowest(busy, job.bytes_read / BYTES_PER_MICROSECOND)
+
+
+def _mma(variant: Matmul, job: _Job, rows: float, gpu: Gpu) -> float:
+    tile = variant.tile
+    costs, places = STAGED if tile.stages else DIRECT, variant.places(tile.warps, variant.shared_bytes, gpu)
+    blocks: float = math.ceil(job.tiles / gpu.processors)
+    waves = math.ceil(blocks / places)
+    fixed = costs.start + costs.next_wave * (waves - 1)
+    fixed += costs.no_head_start * (2 * blocks > places and not variant.grouped)
+    blocks += costs.crowding * max(0, places - blocks) * (2 * job.tiles > gpu.processors)
+    work = tile.warps * tile.rows * (costs.decode * job.effort + costs.multiply * tile.tokens)
+    work += tile.warps_k * min(rows, tile.tokens) * costs.read_x
+    busy = ceil_div(job.steps, tile.warps_k) * (waves * costs.latency / tile.depth + blocks * work)
+    return fixed + math.hypot(busy, job.bytes_read / costs.bytes_per_microsecond)
+
+
+@functools.lru_cache(256)
 def expected_tiles(rows: int, tokens: int, experts: int) -> float:
     """For rows that fall at random among the experts, each of which fills its own tiles."""
     if not experts:
@@ -110,14 +188,6 @@ def expected_tiles(rows: int, tokens: int, experts: int) -> float:
         return experts * (mean / tokens + 0.5)
     count = NormalDist(mean, mean**0.5)
     return experts * (1 - (1 - 1 / experts) ** rows + sum(1 - count.cdf(tokens * more + 0.5) for more in range(1, 9)))
-
-
-def _usable(split: int, places: int) -> float:
-    """The share of all places that clusters can fill. Each lies within a group of about 16 processors."""
-    if split <= 2:
-        return 1
-    divides = split <= 4 or (16 * places % split == 0 and split <= 2 * places)
-    return 0.97 if places > 1 and divides else 0.84
 
 
 @functools.cache

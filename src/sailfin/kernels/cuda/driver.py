@@ -14,8 +14,9 @@ from typing import Any
 
 import torch
 
-from ...errors import KernelError
+from . import capture
 from .cache import Binary
+from .libcuda import check, library
 
 DESCRIPTOR_SCALARS = 4  # Triton follows a tensor map with its shape and strides, which these kernels never read
 SCRATCH_POINTERS = 2  # and ends every parameter list with pointers that they never use
@@ -43,45 +44,30 @@ class _Config(ctypes.Structure):
 
 
 @functools.cache
-def _library() -> ctypes.CDLL:
-    return ctypes.CDLL("libcuda.so.1")
-
-
-def _check(status: int) -> None:
-    if status:
-        message = ctypes.c_char_p()
-        _library().cuGetErrorString(status, byref(message))
-        raise KernelError(f"CUDA error {status}: {(message.value or b'unknown').decode()}")
-
-
-@functools.cache
 def _primary_context(device: int) -> c_void_p:
     context = c_void_p()
-    _check(_library().cuDevicePrimaryCtxRetain(byref(context), device))
+    check(library().cuDevicePrimaryCtxRetain(byref(context), device))
     return context
 
 
 @contextlib.contextmanager
 def _on(device: int) -> Iterator[None]:
-    _check(_library().cuCtxPushCurrent_v2(_primary_context(device)))
+    check(library().cuCtxPushCurrent_v2(_primary_context(device)))
     try:
         yield
     finally:
-        _library().cuCtxPopCurrent_v2(byref(c_void_p()))
+        library().cuCtxPopCurrent_v2(byref(c_void_p()))
 
 
-def load(binary: Binary, device: int, most_spare_bytes: int) -> c_void_p:
+def load(binary: Binary, device: int, most_shared_bytes: int) -> c_void_p:
     """The kernel stays loaded, since CUDA graphs may hold it."""
     module, function = c_void_p(), c_void_p()
     with _on(device):
-        _check(_library().cuModuleLoadData(byref(module), binary.image))
-        _check(_library().cuModuleGetFunction(byref(function), module, binary.name.encode()))
-        _check(_library().cuFuncSetAttribute(function, _MAX_SHARED_BYTES, _shared_bytes(binary, most_spare_bytes)))
+        check(library().cuModuleLoadData(byref(module), binary.image))
+        check(library().cuModuleGetFunction(byref(function), module, binary.name.encode()))
+        check(library().cuFuncSetAttribute(function, _MAX_SHARED_BYTES, most_shared_bytes))
+    capture.own_functions.add(function.value)
     return function
-
-
-def _shared_bytes(binary: Binary, spare_bytes: int) -> int:
-    return binary.shared_bytes + -binary.shared_bytes % 128 + spare_bytes
 
 
 class Launch:
@@ -89,22 +75,21 @@ class Launch:
 
     def __init__(
         self,
-        binary: Binary,
         function: c_void_p,
         device: int,
         grid: Sequence[int],
+        block: tuple[int, int],
         arguments: Sequence[int],
         dependent: bool,
         cluster: int = 1,
-        spare_bytes: int = 0,
     ) -> None:
         attributes = [_Attribute(_DEPENDENT_LAUNCH, (1,))] * dependent
         if cluster > 1:
             attributes += [_Attribute(_CLUSTER_SHAPE, (cluster, 1, 1)), _Attribute(_CLUSTER_POLICY, (_BALANCE_LOAD,))]
         self._config = _Config(
             tuple(grid),
-            (binary.threads, 1, 1),
-            _shared_bytes(binary, spare_bytes),
+            (32 * block[0], 1, 1),
+            block[1],
             None,
             (_Attribute * len(attributes))(*attributes),
             len(attributes),
@@ -113,19 +98,25 @@ class Launch:
         self._slots: Any = (c_uint64 * (len(arguments) + SCRATCH_POINTERS))(*arguments)
         addresses = self._addresses([ctypes.addressof(self._slots) + 8 * index for index in range(len(self._slots))])
         pointers = (c_void_p * len(addresses))(*addresses)
-        self._launch = functools.partial(_library().cuLaunchKernelEx, byref(self._config), function, pointers, None)
-        self._device = device
+        self._launch = functools.partial(library().cuLaunchKernelEx, byref(self._config), function, pointers, None)
+        self._device, self._dependent = device, dependent
         self._lock = threading.Lock()
 
     def __call__(self, *leading: int) -> None:
         with self._lock:
             self._config.stream = torch._C._cuda_getCurrentRawStream(self._device)
-            status = self._send(leading) if torch._C._cuda_getDevice() == self._device else _NO_CONTEXT
+            status = self._start(leading) if torch._C._cuda_getDevice() == self._device else _NO_CONTEXT
             if status == _NO_CONTEXT:  # also in a new thread
                 with _on(self._device):
-                    status = self._send(leading)
+                    status = self._start(leading)
         if status:
-            _check(status)
+            check(status)
+
+    def _start(self, leading: tuple[int, ...]) -> int:
+        status = self._send(leading)
+        if self._dependent and not status and torch._C._cuda_isCurrentStreamCapturing():
+            capture.start_early(self._config.stream)
+        return status
 
     def _addresses(self, slots: list[int]) -> list[int]:
         return slots
@@ -159,7 +150,7 @@ class TensorMapLaunch(Launch):
 
     def _point_at(self, address: int, stride: int) -> int:
         if stride == self._mapped[1]:
-            return _library().cuTensorMapReplaceAddress(self._map, c_void_p(address))
+            return library().cuTensorMapReplaceAddress(self._map, c_void_p(address))
         kind, row_bytes = _UNSIGNED_OF_SIZE[self._itemsize], c_uint64(self._itemsize * stride)
         shape = (2, c_void_p(address), self._sizes, byref(row_bytes), self._box, (c_int * 2)(1, 1))
-        return _library().cuTensorMapEncodeTiled(self._map, kind, *shape, 0, _SWIZZLE_128, _PROMOTE_256, 0)
+        return library().cuTensorMapEncodeTiled(self._map, kind, *shape, 0, _SWIZZLE_128, _PROMOTE_256, 0)

@@ -9,33 +9,28 @@ from .variant import Matmul
 
 
 @gluon.jit
-def load_affine(
-    packed: gl.tensor, bias_at: gl.tensor, n: gl.tensor, N: gl.tensor, adds_bias: gl.tensor, V: gl.constexpr
-) -> gl.tuple:
+def load_affine(packed: gl.tensor, bias_at: gl.tensor, n: gl.tensor, N: gl.tensor) -> gl.tuple:
     """The factors and biases of outputs n and n + 1. They are packed with the weights, so they may load as early."""
     factors = packed.to(gl.pointer_type(gl.float32)) + n
     biases = (packed + bias_at).to(gl.pointer_type(gl.float32)) + n
-    biased = (n < N) & adds_bias & (bias_at != 0)
+    biased = (n < N) & (bias_at != 0)
     even = gl.load(factors, n < N), gl.load(biases, biased, other=0.0)
     odd = gl.load(factors + 1, n < N), gl.load(biases + 1, biased, other=0.0)
     return even, odd
 
 
 @gluon.jit
-def apply_affine(
-    even: gl.tensor,
-    odd: gl.tensor,
-    affine: gl.tuple,
-    row_scales: gl.tensor,
-    first_token: gl.tensor,
-    token: gl.tensor,
-    V: gl.constexpr,
-) -> gl.tuple:
+def load_row_scale(row_scales: gl.tensor, token: gl.tensor, V: gl.constexpr) -> gl.tensor:
+    """They are padded to whole tiles."""
+    return gl.load(row_scales + token) if V.has_row_scales else gl.to_tensor(1.0)
+
+
+@gluon.jit
+def apply_affine(even: gl.tensor, odd: gl.tensor, affine: gl.tuple, row_scale: gl.tensor, V: gl.constexpr) -> gl.tuple:
     even_factor, even_bias = affine[0]
     odd_factor, odd_bias = affine[1]
     # In this order nothing overflows on the way to a finite result, even for a factor near the end of float32.
-    if V.scales_rows or V.eight_bit is not None:
-        row_scale = gl.load(row_scales + first_token + token)  # padded to whole tiles
+    if V.has_row_scales:
         even_factor, odd_factor = even_factor * row_scale, odd_factor * row_scale
     return even * V.gain * even_factor + even_bias, odd * V.gain * odd_factor + odd_bias
 
@@ -46,7 +41,7 @@ def _store_ptx(variant: Matmul) -> str:
     size = variant.dtype.itemsize
     lines = [
         "{ .reg .pred p, q; .reg .b64 at; .reg .b32 pair; .reg .b16 a, b;",
-        "setp.gt.s32 p, $4, $6; setp.gt.and.s32 p, $5, 0, p; mad.wide.s32 at, $6, $7, $1;",
+        "setp.gt.s32 p, $4, $6; mad.wide.s32 at, $6, $7, $1;",
     ]
     if size == 2:
         lines.append(f"cvt.rn.{variant.result_name}x2.f32 pair, $3, $2; mov.b32 {{a, b}}, pair;")
@@ -78,5 +73,16 @@ def store(
         even, n, N = gated(even, odd, V), n >> 1, N >> 1
         odd = even
     first_row = (y + first_token.to(gl.int64) * N + n).to(gl.int64)
-    operands = first_row, even, odd, M - first_token, N - n, token, N * V.dtype.itemsize
+    # With the mask in it, the row's size is the thread's own, and an address takes one instruction and not three.
+    rows_left, row_bytes = gl.where(n < N, M - first_token, 0), gl.where(n < N, N * V.dtype.itemsize, 0)
+    operands = first_row, even, odd, rows_left, N - n, token, row_bytes
     execute(_store_ptx(V), ",l,r,r,r,r,r,r", operands)
+
+
+@gluon.jit
+def store_quad(sums: gl.tuple, row_scales: gl.tuple, token: gl.tensor, target: gl.tuple, V: gl.constexpr) -> None:
+    """One thread's even output for two tokens, and then its odd one."""
+    y, affine, first_token, n, M, N = target
+    for second in gl.static_range(2):
+        even, odd = apply_affine(sums[second], sums[2 + second], affine, row_scales[second], V)
+        store(y, even, odd, first_token, token + second, n, M, N, V)

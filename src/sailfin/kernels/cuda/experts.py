@@ -13,6 +13,7 @@ from .call import Call, reads_x
 from .costs import Choice
 from .gpu import Gpu
 from .layout import Layout
+from .plans import tile_rows
 from .variant import Combine, Matmul, Route
 
 MOST_EXPERTS = 2048  # the routing kernel keeps a count for each in registers
@@ -32,8 +33,8 @@ def plan(
         raise InputError(f"on a GPU, the number of experts and top_k are limited to {MOST_EXPERTS}")
     most = MOST_PAIRS // ids.shape[1]
     calls = {
-        len(part): ExpertsCall(layouts, choose(layouts, candidates, part.numel(), gpu), part, weights, gpu)
-        for part in (ids[:most], ids.split(most)[-1])
+        count: ExpertsCall(layouts, choose(layouts, candidates, count * ids.shape[1], gpu), ids[:count], weights, gpu)
+        for count in set(map(len, ids.split(most)))
     }
 
     def in_passes(packed: torch.Tensor, down_packed: torch.Tensor, *per_token: torch.Tensor) -> None:
@@ -46,17 +47,20 @@ def plan(
 def choose(
     layouts: Sequence[Layout], candidates: Sequence[Sequence[Matmul]], pairs: int, gpu: Gpu
 ) -> tuple[Choice, Choice]:
-    """Both products follow the same routes, so their tiles have the same number of tokens."""
-    options = []
-    for tokens in sorted(set.intersection(*({variant.tile.tokens for variant in own} for own in candidates))):
-        fitting = ([variant for variant in own if variant.tile.tokens == tokens] for own in candidates)
-        options.append([costs.fastest(own, layout, pairs, gpu) for layout, own in zip(layouts, fitting, strict=True)])
-    first, down = min(options, key=lambda option: option[0][0] + option[1][0])
-    return first[1], down[1]
+    """Both products follow the same routes, so their tiles have the same number of rows."""
+    first, down = (
+        {
+            tile_rows(*choice): (time, choice)
+            for time, choice in sorted(costs.weighed(own, layout, pairs, gpu), key=lambda pair: -pair[0])
+        }
+        for layout, own in zip(layouts, candidates, strict=True)
+    )
+    height = min(sorted(first.keys() & down.keys()), key=lambda height: first[height][0] + down[height][0])
+    return first[height][1], down[height][1]
 
 
 def can_route_itself(layout: Layout, variant: Matmul) -> bool:
-    return variant.dependent and variant.tile.tokens == 8 and reads_x(layout, variant)
+    return variant.dependent and (variant.tile.kernel, variant.tile.tokens) == ("mma", 8) and reads_x(layout, variant)
 
 
 def route_variant(experts: int, pairs: int, dependent: bool) -> Route:
@@ -74,19 +78,19 @@ class ExpertsCall:
         self, layouts: Sequence[Layout], choices: Sequence[Choice], ids: torch.Tensor, weights: torch.Tensor, gpu: Gpu
     ) -> None:
         (first, down), (tokens, top_k), variant = layouts, ids.shape, choices[0][0]
-        pairs, tile_rows, id_words = tokens * top_k, variant.tile.tokens, ids.element_size() // 4
+        pairs, height, id_words = tokens * top_k, tile_rows(*choices[0]), ids.element_size() // 4
         products = [(layout, *choice) for layout, choice in zip(layouts, choices, strict=True)]
         self_routed = pairs <= SELF_ROUTED_PAIRS and all(can_route_itself(*product[:2]) for product in products)
         busy = pairs if self_routed else min(first.experts, pairs)
-        entries = busy + (pairs - busy) // tile_rows
+        entries = busy + (pairs - busy) // height
         self.first, self.down = (
-            Call(layout, pairs, gpu, replace(chosen, self_routed=self_routed), split, (entries, top_k, id_words))
-            for layout, chosen, split in products
+            Call(layout, pairs, gpu, replace(chosen, self_routed=self_routed), own, (entries, top_k, id_words))
+            for layout, chosen, own in products
         )
         self.route = None
         if not self_routed:
             route = route_variant(first.experts, pairs, variant.dependent)
-            arguments: tuple = (0,) * 4 + (id_words, pairs, first.experts, top_k, tile_rows, entries)
+            arguments: tuple = (0,) * 4 + (id_words, pairs, first.experts, top_k, height, entries)
             self.route = launch.launcher(route, gpu, (first.experts + 1, 1, 1), arguments)
         combine = combine_variant(down, variant, weights.dtype)
         arguments = (0,) * 4 + (id_words * self_routed, first.experts, top_k, down.outputs)

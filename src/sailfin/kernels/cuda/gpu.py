@@ -8,6 +8,8 @@ import torch
 # Shared memory that one block may have. Other capabilities get the least of these.
 _SHARED_KIB = {80: 163, 87: 163, 90: 227, 100: 227, 103: 227, 110: 227}
 _LEAST_SHARED_KIB = 99
+# A cluster of more than two blocks lies within one of these groups of processors. Cards differ a little.
+_H100_GROUPS = (18, 18, 16, 16, 16, 16, 16, 8)
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,21 @@ class Gpu:
     @property
     def shared_bytes(self) -> int:
         return 1024 * _SHARED_KIB.get(self.capability, _LEAST_SHARED_KIB)
+
+    def shared_bytes_each(self, blocks: int) -> int:
+        """If this many share a processor. The driver takes 1 KiB for each."""
+        return (self.shared_bytes + 1024) // blocks // 128 * 128 - 1024
+
+    def clusters(self, split: int, places: int) -> int:
+        """How many clusters of `split` blocks run at once, if each processor has this many places."""
+        if split <= 2:
+            return self.processors * places // split
+        within_groups = sum(size * places // split for size in _H100_GROUPS) * self.processors / 132
+        return int(within_groups * (1.045 if places > 1 and split <= 4 else 1))  # as timed
+
+    def places_for(self, clusters: int, split: int, most: int) -> int:
+        """The blocks on the busiest processor, or 0 if that is more than `most`."""
+        return next((places for places in range(1, most + 1) if self.clusters(split, places) >= clusters), 0)
 
     @property
     def paths(self) -> tuple[str, ...]:

@@ -5,14 +5,12 @@ from typing import Any
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
-from triton.experimental.gluon.language.nvidia.hopper import tma
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from .codec import Codec
 from .variant import Matmul
 
 barrier = getattr(gl, "barrier", None) or gl.thread_barrier
-tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 async_load = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
 
 
@@ -47,6 +45,20 @@ def load_four(address: gl.tensor, wanted: gl.tensor, TYPE: gl.constexpr = gl.int
 
 
 @gluon.jit
+def add_parts(address: gl.tensor, stride: gl.tensor, count: gl.tensor, AT_ONCE: gl.constexpr) -> gl.tuple:
+    """Adds groups of four floats in shared memory, in order."""
+    sums = gl.to_tensor(0.0), gl.to_tensor(0.0), gl.to_tensor(0.0), gl.to_tensor(0.0)
+    for first in range(0, count, AT_ONCE):
+        parts: gl.tuple = ()
+        for other in gl.static_range(AT_ONCE):
+            parts += (load_four(address + (first + other) * stride, count - first - other, gl.float32),)
+        for other in gl.static_range(AT_ONCE):
+            a, b, c, d = parts[other]
+            sums = sums[0] + a, sums[1] + b, sums[2] + c, sums[3] + d
+    return sums
+
+
+@gluon.jit
 def admit_next() -> None:
     """Lets the next kernel start now, unless this one is so small that waiting calls would pile up and slow it."""
     blocks = gl.num_programs(0) * gl.num_programs(1) * gl.num_programs(2)
@@ -67,9 +79,8 @@ def exit_if(condition: gl.tensor) -> None:
 
 @gluon.jit
 def shuffle(value: gl.tensor, lane: gl.tensor) -> gl.tensor:
-    """Another lane's value, cut to 32 bits."""
-    operands = value.to(gl.int32), gl.to_tensor(lane)
-    return gl.inline_asm_elementwise("shfl.sync.idx.b32 $0, $1, $2, 31, -1;", "=r,r,r", operands, gl.int32, False, 1)
+    """Another lane's 32-bit value."""
+    return evaluate("shfl.sync.idx.b32 $0, $1, $2, 31, -1;", 1, ",r,r", (value, gl.to_tensor(lane)), value.dtype)[0]
 
 
 @gluon.constexpr_function
@@ -89,10 +100,15 @@ def spare_shared(BYTES: gl.constexpr) -> gl.tensor:
     return gl.inline_asm_elementwise(PTX, "=r", (), dtype=gl.int32, is_pure=True, pack=1) - BYTES
 
 
+@gluon.constexpr_function
+def await_phase_ptx(address: str, phase: str) -> str:
+    attempt = f"mbarrier.try_wait.parity.shared::cta.b64 p, [{address}], {phase};"
+    return f"{{ .reg .pred p; again: {attempt} @!p bra again; }}"
+
+
 @gluon.jit
 def await_phase(address: gl.tensor, phase: gl.tensor) -> None:
-    PTX: gl.constexpr = "{ .reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [$1], $2; @!p bra again; }"
-    execute(PTX, ",r,r", (address, phase))
+    execute(await_phase_ptx("$1", "$2"), ",r,r", (address, phase))
 
 
 @gluon.constexpr_function

@@ -6,6 +6,7 @@ from ctypes import c_void_p
 
 import torch
 
+from ...bits import round_up
 from . import cache, driver
 from .gpu import Gpu
 from .variant import Kernel
@@ -13,20 +14,26 @@ from .variant import Kernel
 Launcher = Callable[..., None]
 
 
-def launcher(variant: Kernel, gpu: Gpu, grid: tuple[int, ...], arguments: tuple, spare_bytes: int = 0) -> Launcher:
-    """`grid` has three axes. Arguments are integers, addresses too, and a call replaces the leading ones."""
+def launcher(
+    variant: Kernel, gpu: Gpu, grid: tuple[int, ...], arguments: tuple, block: tuple[int, int] | None = None
+) -> Launcher:
+    """`grid` has three axes. Arguments are integers, addresses too, and a call replaces the leading ones.
+
+    `block` is the warps and the shared bytes, for a kernel that leaves them open.
+    """
     if not gpu.capability:
         return launcher_of_triton(variant, gpu, grid, arguments)
-    kernel, spare_bytes = load(variant, gpu), spare_bytes or variant.spare_bytes(1)
-    return driver.Launch(*kernel, gpu.index, grid, _flat(arguments), variant.dependent, spare_bytes=spare_bytes)
+    binary, function = load(variant, gpu)
+    block = block or (binary.threads // 32, round_up(binary.shared_bytes, 128) + variant.spare_bytes)
+    return driver.Launch(function, gpu.index, grid, block, _flat(arguments), variant.dependent)
 
 
 def tensor_map_launcher(
-    variant: Kernel, gpu: Gpu, grid: tuple[int, ...], arguments: tuple, split: int, matrix: tuple[int, ...]
+    variant: Kernel, gpu: Gpu, grid: tuple[int, ...], arguments: tuple, block: tuple[int, int], matrix: tuple[int, ...]
 ) -> Launcher:
-    spare_bytes = variant.spare_bytes(split)
-    launch = driver.TensorMapLaunch(*load(variant, gpu), gpu.index, grid, _flat(arguments), True, split, spare_bytes)
-    return launch.describe(*matrix)
+    """Blocks along the first axis are a cluster."""
+    function = load(variant, gpu)[1]
+    return driver.TensorMapLaunch(function, gpu.index, grid, block, _flat(arguments), True, grid[0]).describe(*matrix)
 
 
 def launcher_of_triton(variant: Kernel, gpu: Gpu, grid: tuple[int, ...], arguments: tuple) -> Launcher:
@@ -46,7 +53,7 @@ def launcher_of_triton(variant: Kernel, gpu: Gpu, grid: tuple[int, ...], argumen
 @functools.cache
 def load(variant: Kernel, gpu: Gpu) -> tuple[cache.Binary, c_void_p]:
     binary = cache.binary_of(variant, gpu.capability)
-    return binary, driver.load(binary, gpu.index, variant.most_spare_bytes(gpu))
+    return binary, driver.load(binary, gpu.index, gpu.shared_bytes)
 
 
 def _flat(arguments: Sequence) -> list[int]:

@@ -33,7 +33,7 @@ class Layout:
     places: tuple[Place, ...]
     bias_at: int  # 0: none
     gather_at: int  # 0: none
-    scatter_at: int  # the inverse of the gather
+    sources_at: int  # the gather again, as 16-bit offsets of bytes in a row with zeros at its end; 0: none
     wide_for: tuple[torch.dtype, ...]  # operand types that cannot hold these weights
     size: int  # in bytes, of one expert
     mode: Mode = PLAIN
@@ -84,7 +84,7 @@ class Layout:
 
     def vector(self, buffer: torch.Tensor, at: int, count: int, dtype: torch.dtype) -> torch.Tensor:
         """[experts, count]."""
-        return buffer.view(-1, self.size)[:, at : at + 4 * count].view(dtype)
+        return buffer.view(-1, self.size)[:, at : at + dtype.itemsize * count].view(dtype)
 
     def views(self, buffer: torch.Tensor, codec: Codec, place: Place) -> tuple[torch.Tensor, torch.Tensor]:
         """int32 [experts, tiles, steps, words] codes, and the uint8 [experts, tiles, bytes] table."""
@@ -123,7 +123,8 @@ def describe(weight: Segmented) -> Layout:
     reserve(4 * weight.outputs)
     bias_at = 0 if weight.bias is None else reserve(4 * weight.outputs)
     gather_at = 0 if weight.gather is None else reserve(4 * weight.gather.shape[-1])
-    scatter_at = gather_at and reserve(4 * weight.inputs)
+    has_sources = weight.gather is not None and not weight.experts and weight.inputs < 1 << 15
+    sources_at = reserve(2 * sum(segment.inputs for segment in weight.segments)) if has_sources else 0
     lift = lift_for(weight.segments)
     codecs, places = tuple(Codec.of(segment, lift) for segment in weight.segments), []
     tiles = bits.ceil_div(weight.outputs, TILE)
@@ -134,19 +135,21 @@ def describe(weight: Segmented) -> Layout:
     wide_for = _wide_for(weight, codecs)
     shape = weight.outputs, weight.inputs
     return Layout(
-        *shape, codecs, tuple(places), bias_at, gather_at, scatter_at, wide_for, size, weight.mode, weight.experts
+        *shape, codecs, tuple(places), bias_at, gather_at, sources_at, wide_for, size, weight.mode, weight.experts
     )
 
 
 def pack(weight: Segmented) -> tuple[Layout, torch.Tensor]:
     layout = describe(weight)
     buffer = torch.zeros(layout.size * max(layout.experts, 1), dtype=torch.uint8, device=weight.factors.device)
-    scatter = None if weight.gather is None else weight.gather.argsort()[..., -weight.inputs :].int()
+    sources = None
+    if weight.gather is not None and layout.sources_at:
+        sources = (2 * weight.gather.where(weight.gather >= 0, weight.inputs)).short()
     for at, vector, count in (
         (0, weight.factors, layout.pitch),
         (layout.bias_at, weight.bias, layout.pitch),
         (layout.gather_at, weight.gather, layout.width),
-        (layout.scatter_at, scatter, layout.inputs),
+        (layout.sources_at, sources, layout.width),
     ):
         if vector is not None:
             layout.vector(buffer, at, count, vector.dtype).copy_(vector.reshape(-1, count))

@@ -42,7 +42,9 @@ def _scales_sums(tile: Tile, codec: Codec) -> bool:
 
 @gluon.constexpr_function
 def _parts(tile: Tile, codec: Codec) -> int:
-    return max(tile.parts, codec.groups_per_row if _scales_sums(tile, codec) else 1)
+    return max(
+        2 if tile.tokens * tile.rows < 64 else tile.parts, codec.groups_per_row if _scales_sums(tile, codec) else 1
+    )
 
 
 @gluon.jit
@@ -205,7 +207,7 @@ def mma_kernel(
     token = gl.arange(0, TOKENS, layout=gl.SliceLayout(1, PAIRS))[:, None]
     if V.self_routed:
         token = nth_pair(pairs, token)
-    affine = epilogue.load_affine(packed, bias_at, n, N, True, V)
+    affine = epilogue.load_affine(packed, bias_at, n, N)
     if TILE.stages > 0:
         STAGES: gl.constexpr = TILE.stages
         ring = gl.allocate_shared_memory(
@@ -235,5 +237,6 @@ def mma_kernel(
     even, odd = gl.split(gl.sum(sums, 0))
     even, odd = gl.convert_layout(even, PAIRS), gl.convert_layout(odd, PAIRS)
     # The last band may have whole tiles past the last row, where the rows' scales end.
-    even, odd = epilogue.apply_affine(even, odd, affine, row_scales, gl.minimum(first_token, M), token, V)
+    row_scale = epilogue.load_row_scale(row_scales + gl.minimum(first_token, M), token, V)
+    even, odd = epilogue.apply_affine(even, odd, affine, row_scale, V)
     epilogue.store(y, even, odd, first_token, token, n, M, N, V)

@@ -22,7 +22,7 @@ def find_pairs(ids: gl.tensor, pair: gl.tensor, P: gl.tensor, stack: gl.tuple, V
     E, _, id_words = stack
     await_routing(V)
     experts = experts_of(ids, id_words, lane, lane < P, E, V.gate is None)
-    expert = shuffle(experts, pair)
+    expert = shuffle(experts.to(gl.int32), pair)
     pairs, earlier = evaluate(_MATCH, 2, ",r,r,r", (experts, expert, pair))
     if (expert == E) & (pair == 0):
         gdc_wait()  # even with no rows at all, a kernel must end after the one before it

@@ -5,7 +5,7 @@ smallest tiles the queue is in registers. Otherwise it is in shared memory: the 
 registers at once, so only asynchronous copies overlap a long loop. Gluon would put block-wide barriers around those,
 hence the PTX.
 
-Tensors here are [tiles, 32 lanes]: one scalar per thread and tile.
+Values here are one scalar for each thread and tile: in the `mma` kernel, tensors of [tiles, 32 lanes].
 """
 
 from triton.experimental import gluon
@@ -47,7 +47,7 @@ def open_stream(
     # Warps past the last tile repeat it, and store nothing.
     tile = gl.minimum(first_output // 16 + index % (TILE.rows * TILE.warps_n), (N - 1) // 16)
     codes, table = locate_tile(packed, runs[RUN], tile, codec_of(V, RUN))
-    slots = spare_shared(V.queue_from_end) + index * V.slot_bytes if TILE.stages > 0 else index
+    slots = spare_shared(V.spare_bytes) + index * (TILE.depth * V.slot_bytes) if TILE.stages > 0 else index
     turn = index // (TILE.rows * TILE.warps_n) % TILE.warps_k
     return codes, table, turn, slots, along(32, 1, _lanes_layout(TILE))
 
@@ -117,13 +117,18 @@ def _fetch(
 
 
 @gluon.constexpr_function
-def _copy_ptx(codec: Codec) -> str:
-    """Copies a step to a slot as it is, 16 bytes a lane. Operands: codes, table, step, last, slot, lane."""
-    lines = ["{ .reg .pred past, p; setp.ge.s32 past, $3, $4;"]
-    for source, size, target in (("$1", codec.step_bytes, 0), ("$2", codec.row_bytes, codec.step_bytes)):
+def _copy_ptx(codec: Codec, may_be_past: bool) -> str:
+    """Copies a step to a slot as it is, 16 bytes a lane. Operands: codes, table, step, last, slot, lane, row."""
+    lines = [
+        "{ .reg .pred past, p; .reg .b64 codes, table; setp.ge.s32 past, $3, $4;",
+        f"mad.wide.u32 codes, $3, {codec.step_bytes}, $1; mad.wide.u32 table, $7, {codec.row_bytes}, $2;",
+    ]
+    for source, size, target in (("codes", codec.step_bytes, 0), ("table", codec.row_bytes, codec.step_bytes)):
         for at in range(0, size, 512):
             guard = f"setp.lt.s32 p, $6, {(size - at) // 16}; @p " * (size - at < 512)
-            lines.append(f"{guard}cp.async.cg.shared.global [$5+{target + at}], [{source}+{at}], 16, past;")
+            lines.append(
+                f"{guard}cp.async.cg.shared.global [$5+{target + at}], [{source}+{at}], 16{', past' * may_be_past};"
+            )
     return "\n".join([*lines, "}"])
 
 
@@ -131,10 +136,12 @@ def _copy_ptx(codec: Codec) -> str:
 def copy_step(
     slot_offset: gl.tensor, stream: gl.tuple, step: gl.tensor, AHEAD: gl.constexpr, last: gl.tensor, CODEC: gl.constexpr
 ) -> None:
-    """Past the last step a slot fills with zeros."""
-    lane = stream[4]
-    source = _locate(stream, lane * 16, lane * 16, step, AHEAD, CODEC)
-    execute(_copy_ptx(CODEC), ",l,l,r,r,r,r", source + (last, stream[3] + lane * 16 + slot_offset, lane))
+    """Past the last step a slot fills with zeros. With None for it, the caller has checked."""
+    codes, table, turn, slots, lane = stream
+    step += turn + AHEAD
+    row = step.to(gl.uint32) // CODEC.steps_per_row if CODEC.steps_per_row > 0 else gl.to_tensor(0)
+    source = codes + lane * 16, table + lane * 16, step, step if last is None else last
+    execute(_copy_ptx(CODEC, last is not None), ",l,l,r,r,r,r,r", source + (slots + lane * 16 + slot_offset, lane, row))
 
 
 @gluon.constexpr_function
@@ -171,18 +178,23 @@ def _pace_ptx(tile: Tile) -> str:
 
 @gluon.jit
 def pace(released: gl.tensor, phase: gl.tensor, V: gl.constexpr) -> None:
-    """Keeps few copies on their way until a barrier says that the previous kernel is over: more would delay it."""
+    """Keeps few copies on their way until a barrier says that the previous kernel is over: more would delay it.
+
+    Asking for the phase before the barrier's current one turns this off.
+    """
     execute(_pace_ptx(V.tile), ",r,r", (released, phase))
 
 
 @gluon.jit
-def top_up(stream: gl.tuple, first: gl.tensor, last: gl.tensor, released: gl.tensor, V: gl.constexpr) -> None:
+def top_up(
+    stream: gl.tuple, first: gl.tensor, last: gl.tensor, released: gl.tensor, phase: gl.tensor, V: gl.constexpr
+) -> None:
     """Fills the first run's queue past its window."""
     TILE: gl.constexpr = V.tile
-    for slot in gl.static_range(gl.constexpr(TILE.window), gl.constexpr(TILE.depth)):
+    for slot in gl.static_range(gl.constexpr(TILE.window or TILE.depth), gl.constexpr(TILE.depth)):
         if first + slot < last:
-            pace(released, gl.to_tensor(0), V)
-            copy_step(slot * TILE.warps * TILE.rows * V.slot_bytes, stream, first, slot, last, codec_of(V, 0))
+            pace(released, phase, V)
+            copy_step(slot * V.slot_bytes, stream, first, slot, last, codec_of(V, 0))
         execute("cp.async.commit_group;", "", ())
 
 
@@ -197,12 +209,12 @@ def fill_queue(stream: gl.tuple, first: gl.tensor, last: gl.tensor, V: gl.conste
     for _ in gl.static_range(CODEC.code_words + CODEC.table_words):
         blank += (gl.to_tensor(0),)
     for slot in gl.static_range(DEPTH if RUN > 0 else gl.constexpr(TILE.window or DEPTH)):
-        if TILE.stages > 0:
-            copy_step(slot * TILE.warps * TILE.rows * V.slot_bytes, stream, first, slot * TILE.warps_k, last, CODEC)
+        if TILE.queues_in_shared:
+            copy_step(slot * V.slot_bytes, stream, first, slot * TILE.warps_k, last, CODEC)
             execute("cp.async.commit_group;", "", ())
         else:
             queue += (_fetch(blank, stream, first, slot * TILE.warps_k, last, CODEC),)
-    return first if TILE.stages > 0 else queue
+    return first if TILE.queues_in_shared else queue
 
 
 @gluon.jit
@@ -222,8 +234,8 @@ def sweep(
     DEPTH: gl.constexpr = TILE.depth
     STRIDE: gl.constexpr = TILE.warps_k
     CODEC: gl.constexpr = codec_of(V, RUN)
-    if TILE.stages > 0:
-        SLOT: gl.constexpr = TILE.warps * TILE.rows * V.slot_bytes
+    if TILE.queues_in_shared:
+        SLOT: gl.constexpr = V.slot_bytes
         offset = 0
         for step in range(first, last, STRIDE):
             execute(_wait_ptx(TILE), "", ())
@@ -232,7 +244,7 @@ def sweep(
             copy_step(offset, stream, step, DEPTH * STRIDE, last, CODEC)
             execute("cp.async.commit_group;", "", ())
             offset = gl.where(offset == (DEPTH - 1) * SLOT, 0, offset + SLOT)
-        execute("cp.async.wait_all;", "", ())
+        execute("cp.async.wait_all; bar.warp.sync -1;", "", ())  # in the next run, other lanes copy to these places
     else:
         # Unrolled over the queue: to rotate it would move registers whose loads are still in flight.
         step = first

@@ -2,32 +2,33 @@
 
 import functools
 from dataclasses import replace
+from typing import Any
 
 import torch
 
 from .gpu import Gpu
 from .layout import Layout
+from .residence import MOST_WARPS
 from .variant import Matmul, Tile, activation_of
 
 _DIRECT = {turns: Tile("mma", 8, warps_n=1, rows=2, warps_k=turns, registers=128) for turns in (2, 4, 8)}
 _STAGED = Tile("mma", 8, warps_n=2, warps_k=4, stages=5, depth=5, registers=128)
-_WGMMA_64 = Tile("wgmma", 64, warps_n=8, stages=3, depth=3, registers=104)
-_TALL = (144, 176, 208, 256)  # so that some number of tiles nearly fills the processors
+
+
+def _wgmma(*widths: int, registers: int, **options: Any) -> Tile:
+    return Tile("wgmma", widths[-1], min(512 // registers, 4) * 4, registers=registers, narrower=widths[:-1], **options)
+
+
 TILES = {
     "wgmma": (
-        Tile("resident", 8, warps_n=16, depth=4, window=1, registers=64),
-        Tile("resident", 8, warps_n=16, depth=6, window=1, registers=64),
+        *(Tile("resident", 8, warps_n=MOST_WARPS, depth=depth, window=1, registers=64) for depth in (4, 6)),
         _DIRECT[8],
-        _STAGED,
-        Tile("wgmma", 16, warps_n=4, stages=4, depth=4, window=2, registers=104),
-        Tile("wgmma", 32, warps_n=4, stages=4, depth=4, window=2, registers=104),
-        Tile("wgmma", 48, warps_n=4, stages=4, depth=4, window=2, registers=104),
-        Tile("wgmma", 64, warps_n=4, stages=3, depth=3, registers=104),
-        Tile("wgmma", 64, warps_n=4, stages=4, depth=4, window=2, registers=104),
-        _WGMMA_64,
-        *(Tile("wgmma", tokens, warps_n=4, stages=3, depth=3, registers=200) for tokens in (96, 128)),
-        *(Tile("wgmma", tokens, warps_n=8, stages=4, depth=3, registers=232) for tokens in (80, 128)),
-        *(Tile("wgmma", tokens, warps_n=8, stages=3, depth=3, registers=232, persistent=True) for tokens in _TALL),
+        _wgmma(16, 24, 32, registers=80, depth=4, window=2, parts=2),
+        _wgmma(16, 24, 32, registers=128, depth=3, window=2, parts=2, rows=2),
+        _wgmma(40, 48, 56, 64, registers=128, depth=4, window=2, parts=2),
+        _wgmma(72, 80, 96, 104, 112, 128, registers=128, depth=3),
+        _wgmma(144, 160, 176, 192, registers=168, depth=3, persistent=True),
+        _wgmma(200, 208, 216, 224, 240, 256, registers=255, depth=3, persistent=True),
     ),
     "mma": (
         _DIRECT[8],
@@ -55,16 +56,16 @@ _FEW_ROWS_AN_EXPERT = (
 EXPERT_TILES = TILES | {
     "wgmma": (
         *_FEW_ROWS_AN_EXPERT,
-        Tile("wgmma", 32, warps_n=8, stages=4, depth=3, registers=104),
-        _WGMMA_64,
-        *(Tile("wgmma", tokens, warps_n=8, stages=5, depth=4, registers=232, persistent=True) for tokens in (80, 128)),
-        Tile("wgmma", 160, warps_n=8, stages=3, depth=3, registers=232, persistent=True),
+        _wgmma(16, 32, 48, 64, registers=128, depth=4, parts=2),
+        _wgmma(16, 32, 48, 64, registers=128, depth=4, persistent=True),
+        _wgmma(48, 64, 80, 96, 112, 128, registers=128, depth=3),
+        _wgmma(128, 160, 192, 256, registers=255, depth=3, persistent=True),
     ),
     "mma": (*_FEW_ROWS_AN_EXPERT, *TILES["mma"][-2:]),
 }
 EIGHT_BIT = (
-    Tile("wgmma", 128, warps_n=8, stages=6, depth=4, registers=232),
-    Tile("wgmma", 256, warps_n=8, stages=5, depth=4, registers=232, persistent=True),
+    _wgmma(96, 112, 128, registers=128, depth=3, parts=2),
+    _wgmma(160, 176, 192, 208, 224, 256, registers=255, depth=4, parts=2, persistent=True),
 )
 NOMINAL_WORDS = 12  # the most that a lane's share of a step may be at the depths above
 
@@ -82,15 +83,16 @@ def variants(layout: Layout, dtype: torch.dtype, gpu: Gpu, path: str, eight_bit:
     if layout.mode.batch_invariant:
         # These add a row's products in one order: step by step, with scaled weights.
         family = tuple(tile for tile in family if tile.kernel == path and (path == "wgmma" or tile.tokens == 64))
-    return tuple(filter(None, (variant_of(tile, layout, dtype, gpu, eight_bit) for tile in family)))
+    found = list(filter(None, (variant_of(tile, layout, dtype, gpu, eight_bit) for tile in family)))
+    return *found, *(replace(variant, gathers=False) for variant in found if variant.gathers)
 
 
 def variant_of(tile: Tile, layout: Layout, dtype: torch.dtype, gpu: Gpu, eight_bit: bool = False) -> Matmul | None:
     """None if it does not fit the GPU."""
     dependent, wide = gpu.capability >= 90 and tile.kernel != "triton", is_wide(layout, dtype) and not eight_bit
     options = layout.mode.gate, layout.experts > 0, layout.mode.activations if eight_bit else None
-    scatters = tile.kernel == "resident" and layout.gather_at > 0 and dtype != torch.float32 and layout.inputs % 64 == 0
-    return _fit(Matmul(tile, layout.codecs, dtype, layout.outputs % 2 == 0, dependent, wide, *options, scatters), gpu)
+    gathers = tile.kernel == "resident" and layout.sources_at > 0 and dtype != torch.float32 and layout.inputs % 64 == 0
+    return _fit(Matmul(tile, layout.codecs, dtype, layout.outputs % 2 == 0, dependent, wide, *options, gathers), gpu)
 
 
 @functools.cache
@@ -100,10 +102,10 @@ def _fit(nominal: Matmul, gpu: Gpu) -> Matmul | None:
     words = sum(widths[-1 if tile.queues_in_shared else -2 :])
     if tile.kernel == "mma" and not tile.stages:  # scaling the sums takes fewer registers
         nominal = replace(nominal, codecs=tuple(replace(codec, lift=0) for codec in nominal.codecs))
-    shortest = 2 if tile.queues_in_shared else 1
+    shortest = 3 if tile.kernel == "resident" else 2 if tile.queues_in_shared else 1
     for depth in range(max(shortest, min(tile.depth, tile.depth * NOMINAL_WORDS // words)), shortest - 1, -1):
         stages = depth if tile.kernel == "mma" and tile.stages else tile.stages
         variant = replace(nominal, tile=replace(tile, depth=depth, stages=stages, window=min(tile.window, depth - 1)))
-        if variant.shared_bytes(1) <= gpu.shared_bytes:
+        if variant.shared_bytes <= gpu.shared_bytes:
             return variant
     return None

@@ -1,7 +1,7 @@
 """What a kernel is compiled for. Sizes are run-time arguments, so layers of all shapes share these."""
 
-import re
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -16,8 +16,8 @@ from .gpu import Gpu
 MAX_SPLIT = 8  # blocks in a cluster
 RECIPROCAL_BITS = 30
 QUAD_BYTES = 32 * 4 * 4
-INBOX_HEADER = RESIDENT_HEADER = 128  # a barrier
-SCATTERED_ROWS = 4  # for more, gathering x once is faster than every block scattering it
+RESIDENT_HEADER = 128  # a barrier
+SLOT_SYNC_BYTES = 144  # a barrier, and a count for each lane
 TYPE_NAMES = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32"}
 
 
@@ -26,6 +26,7 @@ class Source(NamedTuple):
     types: dict[str, Any]  # of the parameters that are not i32
     aligned: tuple[str, ...]  # pointers to 16 bytes, and integers that are multiples of 8
     options: dict[str, Any]
+    rewrite: Callable[[str], str] | None = None  # of the PTX
 
 
 class Kernel:
@@ -37,14 +38,9 @@ class Kernel:
         """Imports the kernel, so that a cache hit needs no Triton, and a fault in Gluon leaves plain Triton usable."""
         raise NotImplementedError
 
-    def rewrite(self, ptx: str) -> str:
-        return ptx
-
-    def spare_bytes(self, split: int) -> int:
-        """Shared memory past what the compiler allocates."""
-        return 0
-
-    def most_spare_bytes(self, gpu: Gpu) -> int:
+    @property
+    def spare_bytes(self) -> int:
+        """Shared memory past what the compiler allocates, unless the launch says otherwise."""
         return 0
 
 
@@ -54,24 +50,23 @@ class Tile:
 
     kernel: Literal["wgmma", "resident", "mma", "triton"]
     tokens: int
-    warps_n: int  # side by side along the outputs
+    warps_n: int  # side by side along the outputs; the most, if the launch chooses
     rows: int = 1  # tiles of 16 outputs in each warp
     warps_k: int = 1  # taking turns at the steps of K
-    stages: int = 0  # steps of x in a ring in shared memory; an `mma` tile with none loads straight to registers
+    stages: int = 0  # steps of x in the `mma` kernel's ring in shared memory; with none it loads straight to registers
     depth: int = 2  # steps of weights on their way
     registers: int = 255
-    persistent: bool = False  # a block works through many tiles, and never shares one
     window: int = 0  # if not 0, the most steps on their way while the previous kernel runs
+    narrower: tuple[int, ...] = ()  # token counts that the `wgmma` kernel also has a loop for
+    persistent: bool = False  # a block may work through many tiles
+    parts: int = 4  # that a step is decoded and multiplied in; more of them leave more registers for the sums
+
+    def width_for(self, tokens: int) -> int:
+        return next((width for width in self.narrower if width >= tokens), self.tokens)
 
     @property
-    def frame(self) -> int:
-        """Tensors are powers of two, so a `wgmma` kernel is written for this many tokens, and then narrowed."""
-        return 1 << (self.tokens - 1).bit_length()
-
-    @property
-    def parts(self) -> int:
-        """A step is decoded and multiplied in parts; more of them leave more registers for the sums."""
-        return 2 if self.frame * self.rows < 64 else 4
+    def narrowest(self) -> int:
+        return self.width_for(1)
 
     @property
     def outputs(self) -> int:
@@ -83,22 +78,7 @@ class Tile:
 
     @property
     def queues_in_shared(self) -> bool:
-        return self.stages > 0 or self.kernel == "resident"
-
-    @property
-    def splits(self) -> bool:
-        """Whether blocks can share a tile, each taking a part of K."""
-        return self.kernel == "wgmma" and not self.persistent
-
-    @property
-    def band(self) -> int:
-        """How many tiles of tokens sweep over the outputs together."""
-        return 1024 // self.tokens
-
-    @property
-    def quads(self) -> int:
-        """The block's sums, in units of four per lane of one warp."""
-        return self.warps_n * self.rows * self.frame // 8
+        return self.stages > 0 or self.kernel in ("wgmma", "resident")
 
 
 @dataclass(frozen=True)
@@ -112,7 +92,7 @@ class Matmul(Kernel):
     gate: Gate | None = None
     grouped: bool = False  # each tile of rows has its own expert
     eight_bit: str | None = None  # the type of both operands
-    scatters: bool = False  # puts x in the order of the weights itself
+    gathers: bool = False  # puts x in the order of the weights itself
     self_routed: bool = False  # finds its rows in the ids
 
     @property
@@ -134,16 +114,17 @@ class Matmul(Kernel):
         return activation_of(self.dtype).name
 
     @property
-    def parts(self) -> int:
-        return 2 if self.eight_bit else self.tile.parts
-
-    @property
-    def ring_bytes(self) -> int:
-        return self.tile.stages * self.tile.warps_k * self.tile.frame * STEP * self.operand_bytes
+    def wider(self) -> "Matmul":
+        """Without the narrowest loop."""
+        return replace(self, tile=replace(self.tile, narrower=self.tile.narrower[1:]))
 
     @property
     def scales_rows(self) -> bool:
         return self.dtype == torch.float32
+
+    @property
+    def has_row_scales(self) -> bool:
+        return self.scales_rows or self.eight_bit is not None
 
     @property
     def gain(self) -> float:
@@ -156,56 +137,33 @@ class Matmul(Kernel):
     def slot_bytes(self) -> int:
         """One step of one tile of weights. Copies to whole lines are faster, but the resident kernel needs the room."""
         size = max(codec.step_bytes + codec.row_bytes for codec in self.codecs)
-        return round_up(size, 128) if self.tile.stages else size
-
-    # The kernels lay out the end of shared memory themselves. From the end: barriers, the queue of weights, an inbox.
-    @property
-    def barriers_from_end(self) -> int:
-        return 128 if self.tile.stages else 0
+        return size if self.tile.kernel == "resident" else round_up(size, 128)
 
     @property
-    def queue_from_end(self) -> int:
-        slots = self.tile.depth * self.tile.warps * self.tile.rows if self.tile.stages else 0
-        return self.barriers_from_end + round_up(slots * self.slot_bytes, 128)
+    def spare_bytes(self) -> int:
+        """The `mma` kernel's queues of weights."""
+        return self.tile.stages * self.tile.warps * self.tile.rows * self.slot_bytes
 
     @property
-    def inbox_from_end(self) -> int:
-        """The inbox fits any block's share of the quads."""
-        return self.queue_from_end + (INBOX_HEADER + (self.tile.quads + MAX_SPLIT - 1) * QUAD_BYTES) * self.tile.splits
+    def shared_bytes(self) -> int:
+        """Of the `mma` kernel, with room for what the compiler adds."""
+        return self.tile.stages * self.tile.warps_k * self.tile.tokens * 2 * STEP + self.spare_bytes + 256
 
-    def spare_bytes(self, split: int) -> int:
-        return self.inbox_from_end if split > 1 else self.queue_from_end
-
-    def shared_bytes(self, split: int) -> int:
-        """With room for what the compiler adds."""
-        return self.ring_bytes + self.spare_bytes(split) + 256
-
-    def places(self, shared_bytes: int, gpu: Gpu) -> int:
+    def places(self, warps: int, shared_bytes: int, gpu: Gpu) -> int:
         """How many blocks fit on one processor."""
-        registers = 32 * self.tile.warps * self.tile.registers + 128 * 24 * (self.tile.kernel == "wgmma")
-        return min(65536 // registers, (gpu.shared_bytes + 1024) // (shared_bytes + 1024))
-
-    def splits_on(self, gpu: Gpu) -> bool:
-        return self.tile.splits and self.shared_bytes(2) <= gpu.shared_bytes
-
-    def most_spare_bytes(self, gpu: Gpu) -> int:
-        if self.tile.kernel == "resident":
-            return gpu.shared_bytes - RESIDENT_HEADER
-        return self.spare_bytes(1 + self.splits_on(gpu))
+        by_registers = 65536 // (32 * warps * round_up(self.tile.registers, 8))
+        return min(by_registers, (gpu.shared_bytes + 1024) // (round_up(shared_bytes, 128) + 1024))
 
     def prepare(self, gathers: bool, aligned: bool = False) -> "Prepare":
         routed = None if not self.grouped else "tokens" if self.gate else "experts"
-        gathers &= not self.scatters
+        gathers &= not self.gathers
         return Prepare(self.dtype, gathers, self.dependent, aligned and not gathers, routed, self.eight_bit)
 
-    def decoder(self, run: int, words: list[str]) -> Decoder:
-        return Decoder(self.codecs[run], self.activation, words)
-
-    def rewrite(self, ptx: str) -> str:
-        """Narrows each `wgmma` from the tile's frame to its tokens, whose sums are the first registers."""
-        tokens = self.tile.tokens
-        pattern = rf"(wgmma\.mma_async\S*m64n){self.tile.frame}(k\S+ \{{(?:[^,}}]+,){{{tokens // 2 - 1}}}[^,}}]+)[^}}]*"
-        return re.sub(pattern, rf"\g<1>{tokens}\2", ptx)
+    def decoder(self, run: int, first: int, stride: int = 1) -> Decoder:
+        """A lane's words are the operands of the PTX from `first` on."""
+        codec = self.codecs[run]
+        words = [f"${first + stride * word}" for word in range(codec.code_words + codec.table_words)]
+        return Decoder(codec, self.activation, words)
 
     def source(self) -> Source:
         tile, operand = self.tile, self.operand_name.replace("int", "i")
@@ -219,7 +177,10 @@ class Matmul(Kernel):
             "origins": "*i32",
             "expert_bytes": "i64",
             "bias_at": "i64",
-            "stack": ("i32", "i32", "i32"),
+            "sources_at": "i64",
+            "stack": ("i32",) * 3,
+            "tiling": ("i32",) * 4,
+            "memory": ("i32",) * 6,
             "runs": (("i64", "i64", "i32"),) * len(self.codecs),
         }
         aligned = ("x", "x_stride", "packed", "K", "expert_bytes")
@@ -227,11 +188,6 @@ class Matmul(Kernel):
             from .portable import triton_kernel
 
             return Source(triton_kernel, types, aligned, {"num_warps": tile.warps, "num_stages": 1})
-        if tile.kernel == "resident":
-            from .resident import resident_kernel
-
-            options = {"num_warps": tile.warps, "maxnreg": tile.registers}
-            return Source(resident_kernel, types | {"scatter_at": "i64"}, aligned, options)
         if tile.kernel == "mma":
             from .mma import mma_kernel
 
@@ -239,13 +195,15 @@ class Matmul(Kernel):
 
         from triton.experimental.gluon.language import NVMMASharedLayout
 
+        from .block import leave_sizes_open
+        from .resident import resident_kernel
         from .wgmma import wgmma_kernel
 
-        types["x"] = f"tensordesc<{operand}[{tile.frame}, 128],{NVMMASharedLayout(128, 8 * self.operand_bytes)!r}>"
-        # A block starts with equal shares; its producer then hands all but 24 registers to the consumers.
-        consumers = tile.warps_n // 4
-        share = -(-(consumers * tile.registers + 24) // (8 * (consumers + 1))) * 8
-        return Source(wgmma_kernel, types, ("packed", "expert_bytes"), {"num_warps": tile.warps, "maxnreg": share})
+        options = {"num_warps": 4, "maxnreg": tile.registers}
+        if tile.kernel == "resident":
+            return Source(resident_kernel, types, aligned, options, leave_sizes_open)
+        types["x"] = f"tensordesc<{operand}[8, 128],{NVMMASharedLayout(128, 8 * self.operand_bytes)!r}>"
+        return Source(wgmma_kernel, types, ("packed", "expert_bytes"), options, leave_sizes_open)
 
 
 @dataclass(frozen=True)

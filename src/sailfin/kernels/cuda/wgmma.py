@@ -1,205 +1,142 @@
-"""The Hopper kernel for many tokens.
+"""The Hopper kernel for more than a few tokens.
 
-It computes y^T = W x^T: weights are decoded into the register operand of `wgmma`, and a producer keeps a ring of x
-filled through TMA. A block either works through many tiles, or shares one tile with the other blocks of its cluster.
+It computes y^T = W x^T: each warp decodes its outputs into the register operand of `wgmma`, and TMA fills a ring of x.
+A block either works through many tiles, or shares one tile with the other blocks of its cluster.
+
+The launch chooses the number of warps, and a tile takes the narrowest of the kernel's loops that holds its tokens. So
+one kernel has many shapes of tile. Each phase locates its warp anew, so that its addresses hold no registers during
+the others.
 """
+
+from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import tma
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from . import cluster, epilogue, ring
-from .fragments import decode
-from .intrinsics import along, codec_of
-from .routing import read_route, take_route
-from .stream import fill_queue, open_stream, sweep, top_up
-from .variant import Matmul, Tile
+from . import cluster, epilogue, rings, schedule, sums
+from .block import locate, open_block
+from .intrinsics import barrier, codec_of, exit_if, shuffle
+from .schedule import Origin
+from .stream import fill_queue, locate_tile, sweep, top_up
 
 
-@gluon.constexpr_function
-def _sums_layout(variant: Matmul) -> gl.NVMMADistributedLayout:
-    tile = variant.tile
-    tokens = min(tile.frame, 128) if variant.eight_bit == "int8" else tile.frame  # Triton has no wider one
-    return gl.NVMMADistributedLayout([3, 0], [tile.warps_n, 1], [16, tokens, 32 // variant.operand_bytes])
-
-
-@gluon.constexpr_function
-def _pairs_layout(tile: Tile) -> gl.DistributedLinearLayout:
-    """The sums where they lie, seen as [tokens, pairs of outputs]."""
-    tokens = [[1, 0]] + [[8 << bit, 0] for bit in range((tile.frame // 8).bit_length() - 1)]
-    tiles = [[0, 8 << bit] for bit in range((tile.rows * tile.warps_n).bit_length() - 1)]
-    lanes, warp_bits = [[2, 0], [4, 0], [0, 1], [0, 2], [0, 4]], tile.warps_n.bit_length() - 1
-    shape = [tile.frame, 8 * tile.rows * tile.warps_n]
-    return gl.DistributedLinearLayout(tokens + tiles[warp_bits:], lanes, tiles[:warp_bits], [], shape)
+class Weights(NamedTuple):
+    packed: gl.tensor
+    expert_bytes: gl.tensor
+    N: gl.tensor
+    warps: gl.tensor
+    queues_at: gl.tensor
+    first: gl.tensor  # of this block's steps
+    last: gl.tensor
 
 
 @gluon.jit
-def _share(sizes: gl.tuple, V: gl.constexpr) -> gl.tuple:
-    """The range of this block's tiles, and of its steps. Persistent blocks stride over all tiles."""
-    TILE: gl.constexpr = V.tile
-    M, N, K, reciprocal, _, _, _ = sizes
-    steps = gl.cdiv(K, 128)
-    if TILE.persistent:
-        tiles = (M if V.grouped else gl.cdiv(M, TILE.tokens)) * gl.cdiv(N, TILE.outputs)
-        return (gl.program_id(0), tiles, gl.num_programs(0)), gl.to_tensor(0), steps
-    else:
-        start = steps * gl.program_id(0)
-        first, last = cluster.over_split(start, reciprocal), cluster.over_split(start + steps, reciprocal)
-        return (0, gl.minimum(M, 1) if V.grouped else 1, 1), first, last
-
-
-@gluon.jit
-def _origin(tile: gl.tensor, sizes: gl.tuple, V: gl.constexpr) -> gl.tuple:
-    """A tile's expert, its first and end token, and its first output.
-
-    Bands of tokens sweep over the outputs, so a band's x stays in L2.
-    """
-    TILE: gl.constexpr = V.tile
-    M, N, _, _, height, route, routes = sizes
-    if TILE.persistent and V.grouped:
-        across = gl.cdiv(N, TILE.outputs)
-        expert, first_token, end, _ = read_route(routes, tile // across)
-        return expert, first_token, gl.minimum(end, first_token + height), tile % across * TILE.outputs
-    elif TILE.persistent:
-        per_band = TILE.band * gl.cdiv(N, TILE.outputs)
-        top = tile // per_band * TILE.band
-        down = gl.minimum(gl.cdiv(M, TILE.tokens) - top, TILE.band)
-        first_token = (top + tile % per_band % down) * height
-        return 0, first_token, gl.minimum(M, first_token + height), tile % per_band // down * TILE.outputs
-    else:
-        return route[0], route[1], gl.minimum(M, route[1] + height), gl.program_id(1 if V.grouped else 2) * TILE.outputs
-
-
-@gluon.jit
-def _produce(sizes: gl.tuple, V: gl.constexpr) -> None:
-    tiles, first, last = _share(sizes, V)
-    cluster.arrive(V)
-    barriers = ring.locate_barriers(V)
-    slot, phase = gl.to_tensor(0), gl.to_tensor(1)
-    for tile in range(tiles[0], tiles[1], tiles[2]):
-        first_token = _origin(tile, sizes, V)[1]
-        gdc_wait()
-        if not V.grouped:
-            gdc_launch_dependents()  # no sooner: a pile of waiting calls slows small ones
-        for step in range(first, last):
-            ring.fill(barriers, slot, phase, (step * 128, first_token, sizes[4]), V)
-            slot, phase = ring.advance(slot, phase, V)
-
-
-@gluon.jit
-def _multiply(
-    state: gl.tuple,
-    context: gl.tuple,
-    words: gl.tuple,
-    step: gl.tensor,
-    V: gl.constexpr,
-    RUN: gl.constexpr,
-) -> gl.tuple:
-    """Each part is decoded while the tensor cores work on the one before, which may belong to the last step."""
-    PARTS: gl.constexpr = V.parts
-    WIDTH: gl.constexpr = 128 // PARTS
-    sums, slot, phase, held = state
-    slots, barriers = context
-    for part in gl.static_range(PARTS):
-        w = decode(words, part, PARTS, codec_of(V, RUN).scaled, V, RUN)
-        w = gl.convert_layout(w, gl.DotOperandLayout(0, _sums_layout(V), 4 // V.operand_bytes), assert_trivial=True)
-        if part == 0:
-            ring.await_full(barriers, slot, phase)
-        x = slots.index(slot).slice(part * WIDTH, WIDTH, dim=1).permute((1, 0))
-        sums = hopper.warpgroup_mma(w, x, sums, is_async=True)
-        sums = hopper.warpgroup_mma_init(hopper.warpgroup_mma_wait(1, deps=(sums,)))
-        if part == 0:
-            ring.release(barriers, held)
-    next_slot, phase = ring.advance(slot, phase, V)
-    return sums, next_slot, phase, slot
-
-
-@gluon.jit
-def _start_run(
-    packed: gl.tensor,
-    runs: gl.tuple,
-    first_output: gl.tensor,
-    N: gl.tensor,
-    steps: gl.tuple,
-    V: gl.constexpr,
-    RUN: gl.constexpr,
-) -> gl.tuple:
-    """A run's stream, and its part of these steps."""
-    first, last = steps
+def _open_run(weights: Weights, runs: gl.tuple, origin: Origin, V: gl.constexpr, RUN: gl.constexpr) -> gl.tuple:
+    """A run's stream, and its part of the block's steps. Warps past the last tile repeat it, and store nothing."""
+    ROWS: gl.constexpr = V.tile.rows
+    warp, lane, shared = locate()
+    own = warp * ROWS + gl.arange(0, ROWS, layout=gl.BlockedLayout([ROWS], [32], [4], [0]))  # all in each thread
+    queue = shared + weights.queues_at + own * (V.tile.depth * V.slot_bytes)
+    first, last = weights.first, weights.last
     for run in gl.static_range(RUN):
         first, last = first - runs[run][2], last - runs[run][2]
-    stream = open_stream(packed, runs, first_output, N, V, RUN)
-    return stream, gl.maximum(first, 0), gl.minimum(last, runs[RUN][2])
+    tile = gl.minimum(origin.column * weights.warps * ROWS + own, (weights.N - 1) >> 4)
+    source = locate_tile(weights.packed + origin.expert * weights.expert_bytes, runs[RUN], tile, codec_of(V, RUN))
+    return source + (gl.to_tensor(0), queue, lane), gl.maximum(first, 0), gl.minimum(last, runs[RUN][2])
 
 
 @gluon.jit
-def _queue_tile(stack: gl.tuple, runs: gl.tuple, tile: gl.tensor, sizes: gl.tuple, V: gl.constexpr) -> None:
-    tiles, first, last = _share(sizes, V)
-    if tile < tiles[1]:
-        expert, _, _, first_output = _origin(tile, sizes, V)
-        stream, begin, end = _start_run(stack[0] + expert * stack[1], runs, first_output, sizes[1], (first, last), V, 0)
+def _queue_tile(weights: Weights, runs: gl.tuple, origin: Origin, V: gl.constexpr) -> None:
+    if origin.token >= 0:
+        stream, begin, end = _open_run(weights, runs, origin, V, 0)
         fill_queue(stream, begin, end, V, 0)
 
 
 @gluon.jit
-def _consume(
-    slots: gl.shared_memory_descriptor,
-    y: gl.tensor,
-    row_scales: gl.tensor,
-    stack: gl.tuple,
-    bias_at: gl.tensor,
-    runs: gl.tuple,
-    sizes: gl.tuple,
-    V: gl.constexpr,
-) -> None:
-    TILE: gl.constexpr = V.tile
-    TOKENS: gl.constexpr = TILE.frame
-    TILES: gl.constexpr = TILE.rows * TILE.warps_n
-    PAIRS: gl.constexpr = _pairs_layout(TILE)
-    SUM: gl.constexpr = gl.int32 if V.eight_bit == "int8" else gl.float32
-    N, reciprocal = sizes[1], sizes[3]
-    tiles, first, last = _share(sizes, V)
-    cluster.open_inbox(reciprocal, V)
-    barriers = ring.locate_barriers(V)
-    slot, phase = gl.to_tensor(0), gl.to_tensor(0)
-    for tile in range(tiles[0], tiles[1], tiles[2]):
-        expert, first_token, M, first_output = _origin(tile, sizes, V)
-        packed = stack[0] + expert * stack[1]
-        n = first_output + 2 * along(TILES * 8, 1, PAIRS)
-        affine = epilogue.load_affine(packed, bias_at, n, N, first == 0, V)
+def _multiply(
+    state: gl.tuple, context: gl.tuple, words: gl.tuple, step: gl.tensor, V: gl.constexpr, RUN: gl.constexpr
+) -> gl.tuple:
+    """Each part is decoded while the tensor cores work on the one before, which may belong to the last step."""
+    slot, phase, held = state
+    ring, course, start = context
+    full, address, box_size = rings.locate(ring, slot, V)
+    x = full, phase, address, box_size
+    sums.multiply(words, x, 0, V, RUN)
+    sums.await_products(1)
+    receipt = rings.release(ring, held)
+    for part in gl.static_range(1, sums.parts_of(V)):
+        sums.multiply(words, x, part, V, RUN)
+        if part == 1:
+            rings.refill(ring, course, receipt, held, start + step - 1, V)
+        sums.await_products(1)
+    return rings.advance(ring, slot, phase) + (slot,)
 
-        sums = gl.zeros([TILES * 16, TOKENS], SUM, _sums_layout(V))
-        # Opaque zeros: were they rewritten on the path around the loop, the assembler would serialise every `wgmma`.
-        sums = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", (sums,), dtype=sums.dtype, is_pure=False, pack=1)
-        state = hopper.warpgroup_mma_init(sums), slot, phase, gl.to_tensor(-1)
+
+@gluon.jit
+def _sweep_tile(
+    cursor: gl.tuple, feed: gl.tuple, weights: Weights, runs: gl.tuple, origin: Origin, V: gl.constexpr
+) -> gl.tuple:
+    """`cursor` is the ring's next slot and its phase."""
+    if V.tile.narrowest == V.tile.tokens or origin.rows <= V.tile.narrowest:
+        ring, course = feed
+        start = gl.to_tensor(0)
         for run in gl.static_range(len(runs)):
-            stream, begin, end = _start_run(packed, runs, first_output, N, (first, last), V, run)
+            stream, begin, end = _open_run(weights, runs, origin, V, run)
             if run > 0:
                 fill_queue(stream, begin, end, V, run)
-            elif TILE.window > 0:
-                top_up(stream, begin, end, barriers, V)
-            state = sweep(_multiply, state, (slots, barriers), begin, stream, begin, end, V, run)
-        if TILE.persistent:
-            _queue_tile(stack, runs, tile + tiles[2], sizes, V)
-        in_flight, slot, phase, held = state
-        sums = hopper.warpgroup_mma_wait(0, deps=(in_flight,)).to(gl.float32)
-        ring.release(barriers, held)
+            state = cursor + (gl.to_tensor(-1),)
+            slot, phase, held = sweep(_multiply, state, (ring, course, start), begin, stream, begin, end, V, run)
+            sums.await_products(0)
+            rings.refill(ring, course, rings.release(ring, held), held, start + end - 1, V)
+            cursor, start = (slot, phase), start + runs[run][2]
+    else:
+        cursor = _sweep_tile(cursor, feed, weights, runs, origin, gl.constexpr(V.wider))
+    return cursor
 
-        # x has arrived, so this returns at once; it orders this thread's stores after the previous kernel.
-        gdc_wait()
-        even, odd = gl.split(sums.reshape(TILES, 2, 8, TOKENS).permute(3, 0, 2, 1).reshape(TOKENS, TILES * 8, 2))
-        even = gl.convert_layout(even, PAIRS, assert_trivial=True)
-        odd = gl.convert_layout(odd, PAIRS, assert_trivial=True)
-        token = along(TOKENS, 0, PAIRS)
-        # Apart, a lane's share of the index is one register and the rest is a constant.
-        lane_token, token = first_token + (token & 6), token & -7
-        even, odd = epilogue.apply_affine(even, odd, affine, row_scales, lane_token, token, V)
-        if TILE.splits and gl.num_programs(0) > 1:
-            cluster.add_and_store(y, even, odd, first_token, first_output, M, N, reciprocal, V)
-        else:
-            epilogue.store(y, even, odd, lane_token, token, n, M, N, V)
+
+@gluon.jit
+def _store_whole(targets: gl.tuple, row_scales: gl.tensor, tokens: gl.tensor, lane: gl.tensor, V: gl.constexpr) -> None:
+    """The warp loads all scales of rows first, since a load among the stores would wait for memory each time."""
+    ROWS: gl.constexpr = V.tile.rows
+    loaded: gl.tuple = ()
+    for first in gl.static_range(0, gl.constexpr(V.tile.tokens), 32):
+        loaded += (epilogue.load_row_scale(row_scales, first + lane, V),)
+    for first in gl.static_range(0, gl.constexpr(V.tile.tokens), 16):
+        if first < tokens:
+            for token in gl.static_range(first, first + 16, 8):
+                held, holder = loaded[token // 32], token % 32 + 2 * (lane & 3)
+                scales = (shuffle(held, holder), shuffle(held, holder + 1)) if V.has_row_scales else (held, held)
+                for row in gl.static_range(ROWS):
+                    quad = sums.read(token // 8 * ROWS + row, V)
+                    epilogue.store_quad(quad, scales, gl.to_tensor(token), targets[row], V)
+
+
+@gluon.jit
+def _store_tile(target: gl.tuple, affines: gl.tuple, origin: Origin, inboxes: cluster.Inboxes, V: gl.constexpr) -> None:
+    ROWS: gl.constexpr = V.tile.rows
+    y, row_scales, n, N = target
+    gdc_wait()  # x has arrived, so this returns at once; it orders this thread's stores after the previous kernel
+    warp, lane, shared = locate()
+    first_token, end = origin.token + 2 * (lane & 3), origin.token + origin.rows
+    targets: gl.tuple = ()
+    for row in gl.static_range(ROWS):
+        targets += ((y, affines[row], first_token, n + 16 * row, end, N),)
+    if gl.num_programs(0) > 1:
+        inbox = cluster.locate_inbox(inboxes, origin.rows, warp, lane, shared, V)
+        if inboxes.at == 0:
+            cluster.open_inbox(inbox, inboxes)
+        cluster.exchange(inbox, V)
+        for quad in range(inbox.first_quad, inbox.quads, gl.num_programs(0)):
+            token, own = quad // ROWS * 8, row_scales + first_token
+            scales = epilogue.load_row_scale(own, token, V), epilogue.load_row_scale(own, token + 1, V)
+            added = cluster.add_quad(inbox, quad)
+            for row in gl.static_range(ROWS):
+                if quad % ROWS == row:
+                    epilogue.store_quad(added, scales, token, targets[row], V)
+    else:
+        _store_whole(targets, row_scales + origin.token, origin.rows, lane, V)
 
 
 @gluon.jit
@@ -216,33 +153,47 @@ def wgmma_kernel(
     bias_at: gl.tensor,
     runs: gl.tuple,
     expert_bytes: gl.tensor,
+    tiling: gl.tuple,
     reciprocal: gl.tensor,
-    height: gl.tensor,
+    memory: gl.tuple,
     V: gl.constexpr,
 ) -> None:
-    """The grid is (split of K, tokens, outputs), or (split of K, outputs, routes), or persistent blocks.
+    stages, box_bytes, queues_at, inboxes_at, inbox_bytes, barriers_at = memory
+    warps = open_block()
+    sums.declare(V)
+    work, origin = schedule.begin(M, routes, tiling, V)
+    exit_if(origin.token < 0)
+    first, last = cluster.own_steps((K + 127) >> 7, reciprocal)
+    weights = Weights(packed, expert_bytes, N, warps, queues_at, first, last)
+    _queue_tile(weights, runs, origin, V)
 
-    Tiles have `height` rows of x, since TMA is slow to fill in missing ones. The ring's stale rows only reach sums that
-    are dropped. For a grouped product, M becomes the route's end row, or in persistent blocks the number of routes.
-    """
-    TOKENS: gl.constexpr = V.tile.frame
-    STAGES: gl.constexpr = V.tile.stages
-    expert, first_token = gl.to_tensor(0), gl.program_id(1) * height
-    if V.grouped:
-        expert, first_token, end, entries = take_route(routes, gl.program_id(2), V)
-        M = entries if V.tile.persistent else end
-    sizes, stack = (M, N, K, reciprocal, height, (expert, first_token), routes), (packed, expert_bytes)
-    _queue_tile(stack, runs, gl.to_tensor(_share(sizes, V)[0][0]), sizes, V)
-    slots = gl.allocate_shared_memory(x.dtype, [STAGES, TOKENS, 128], x.layout)
-    ring.open_ring(V)
-    # Warps outside every partition could not arrive at the cluster's barrier, so idle ones fill the warpgroup.
-    gl.warp_specialize(
-        [
-            (_consume, (slots, y, row_scales, stack, bias_at, runs, sizes, V)),
-            (_produce, (sizes, V)),
-            (cluster.arrive, (V,)),
-            (cluster.arrive, (V,)),
-        ],
-        [1, 1, 2],
-        [24, 24, 24],
+    warp, lane, shared = locate()
+    inboxes = cluster.Inboxes(inboxes_at, inbox_bytes, barriers_at, reciprocal)
+    ring = rings.open_ring(
+        shared, shared + barriers_at + 8 * warps, (stages, box_bytes, work.height), warp, lane, warps
     )
+    if (gl.num_programs(0) > 1) & (inboxes_at > 0):
+        cluster.open_inbox(cluster.locate_inbox(inboxes, origin.rows, warp, lane, shared, V), inboxes)
+    barrier()
+
+    cursor, tile, more = (gl.to_tensor(0), gl.to_tensor(0)), gl.program_id(1), gl.to_tensor(True)
+    while more:
+        warp, lane, _ = locate()
+        n = 16 * V.tile.rows * (origin.column * warps + warp) + 2 * (lane >> 2)
+        affines: gl.tuple = ()
+        for row in gl.static_range(gl.constexpr(V.tile.rows)):
+            affines += (epilogue.load_affine(packed + origin.expert * expert_bytes, bias_at, n + 16 * row, N),)
+        following = schedule.nth_origin(work, tile + work.stride, V)
+        course = rings.Course(first, last, origin.token, following.token)
+        primes = (tile == gl.program_id(1)) & (warp == 0)
+        stream, begin, end = _open_run(weights, runs, origin, V, 0)
+        top_up(stream, begin, end, rings.barrier_of(ring, cursor[0]), cursor[1] ^ primes.to(gl.int32), V)
+        sums.clear(V)
+        if primes:
+            gdc_wait()
+            rings.prime(ring, course, V)
+            gdc_launch_dependents()  # no sooner: a pile of waiting calls slows small ones
+        cursor = _sweep_tile(cursor, (ring, course), weights, runs, origin, V)
+        _queue_tile(weights, runs, following, V)
+        _store_tile((y, row_scales, n, N), affines, origin, inboxes, V)
+        origin, tile, more = following, tile + work.stride, following.token >= 0

@@ -161,7 +161,8 @@ def attention_kernel(
         tl.store(keys + (end + everyone) * size + channel, key, wanted & (row == 0))
         tl.store(values + (end + everyone) * size + channel, value, wanted & (row == 0))
 
-    own_score = tl.sum(queries.to(tl.float32) * key.to(tl.float32), 1) * (V.heads.scale * LOG2_E)
+    # A plain product would fuse with the sum's first step, and lanes would then store scores that differ by a rounding.
+    own_score = tl.sum(tl.fma(queries.to(tl.float32), key.to(tl.float32), 0.0), 1) * (V.heads.scale * LOG2_E)
     peak = tl.where(sees_itself, own_score, LOWEST)
     total = tl.where(sees_itself, tl.full([V.rows], 1, tl.float32), 0.0)
     if V.heads.has_sinks:
