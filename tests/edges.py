@@ -126,7 +126,7 @@ def check_experts(tile, kind, dtype):
         ids[-1, -1], ids[0, 0] = 4, torch.iinfo(id_dtype).min + 2
         x, weights, expected = torch.randn(tokens, 448).to(dtype), torch.rand(ids.shape), torch.empty(tokens, 90)
         panels.multiply_experts(first, down, x, ids, weights, expected)
-        options = [tilings(*pair, tile.tokens, gpu) for pair in zip(variants, layouts, strict=True)]
+        options = (tilings(*pair, tile.tokens, gpu) for pair in zip(variants, layouts, strict=True))
         for both in zip(*options, strict=False) if tile.kernel == "wgmma" else [(None, None)]:
             y = torch.full(expected.shape, torch.nan, dtype=dtype).cuda()
             call = ExpertsCall(layouts, list(zip(variants, both, strict=True)), ids, weights, gpu)

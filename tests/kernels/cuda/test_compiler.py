@@ -77,6 +77,11 @@ def test_the_mma_path_compiles_for_other_gpus(arch):
     assert cache.binary_of(variant.prepare(gathers=True), arch).image
 
 
+def test_the_largest_mma_tile_does_not_spill():
+    variant = variants("int4", torch.float16, Gpu(80), "mma")[-1]
+    assert sass.spilled_bytes(checked_build(variant, Gpu(80)).image) == 0
+
+
 @pytest.mark.parametrize("arch", [75, 90, "gfx90a", "gfx942", "gfx1100"])
 def test_the_plain_kernels_compile_for_any_gpu(arch):
     from sailfin.kernels.cuda.compiler import compile_variant

@@ -17,7 +17,6 @@ from .variant import RESIDENT_HEADER, Tile
 
 HEADER = gl.constexpr(RESIDENT_HEADER)
 SHALLOW = gl.constexpr(3)  # steps on their way. With no head start, more only let some processors starve others.
-_TOUCH = gl.constexpr("prefetch.global.L2 [$1]; prefetch.global.L2 [$2];")
 _HAS_ARRIVED = gl.constexpr(
     "{ .reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [$1], 0; selp.b32 $0, 1, 0, p; }"
 )
@@ -168,8 +167,6 @@ def resident_kernel(
     _requeue(gl.to_tensor(0), streams, runs, step, V, 0)
     n = gl.where(busy & (2 * turn < M), tile * 16 + lane // 4 * 2, N)
     affine = epilogue.load_affine(packed, bias_at, n, N)
-    if (warp == 0) & busy:  # finds their pages before the first load and store need them
-        execute(_TOUCH, ",l,l", (x.to(gl.int64), (y + (tile * 16 >> (V.gate is not None))).to(gl.int64)))
     staging.open_rows(rows, 32 * warp + lane)
     if V.gathers and warp == 0:
         staging.copy_sources(rows, packed.to(gl.int64) + sources_at)
