@@ -77,8 +77,8 @@ def build(contenders: dict[str, Any], weight: sailfin.QuantizedWeight, copies: i
     return {name: (make(weight, counts[name]), counts[name]) for name, make in contenders.items()}
 
 
-def bandwidth_share(times: dict[str, float]) -> str:
-    return " / ".join(f"{times[name] / times[OURS]:.0%}" for name in READERS)
+def bandwidth_share(times: dict[str, float]) -> float:
+    return min(times[name] for name in READERS) / times[OURS]
 
 
 def error(bind: Bind, weight: sailfin.QuantizedWeight, x: torch.Tensor) -> float:
@@ -125,7 +125,7 @@ def compare_peers(shapes: list[tuple[int, int]], tokens: list[int], rounds: int)
             times = layer_times(layers, torch.randn(count, inputs), rounds * (1 + (count <= 4)))
             if levels := [times.pop(name) for name in list(times) if name.startswith("ONNX")]:
                 times["ONNX Runtime, fastest level"] = min(levels)
-            ours, share = times[OURS], bandwidth_share(times)
+            ours, share = times[OURS], f"{bandwidth_share(times):.0%}"
             times = {name: seconds for name, seconds in times.items() if name != OURS and name not in READERS}
             for name, seconds in times.items():
                 ratios[name].append(seconds / ours)
@@ -136,7 +136,7 @@ def compare_peers(shapes: list[tuple[int, int]], tokens: list[int], rounds: int)
         rows.append([label, "", "", *(f"{summary(values):.2f}" for values in ratios.values()), ""])
     show(
         "int4 in groups of 32: time over Sailfin's",
-        ["shape", "tokens", "Sailfin, us", *ratios, " / ".join(READERS)],
+        ["shape", "tokens", "Sailfin, us", *ratios, "share of the bandwidth"],
         rows,
     )
 
@@ -147,13 +147,15 @@ def compare_types(schemes: list[str], shapes: list[tuple[int, int]], rounds: int
         weights, cells = [weight_of(scheme, *shape) for shape in shapes], [scheme]
         for weight in weights:
             layers = build({OURS: cpu_peers.ours, **READERS}, weight, copies_of(weight))
-            times = layer_times(layers, torch.randn(1, weight.shape[1]), 2 * rounds)
-            cells.append(f"{weight.nbytes / times[OURS] / 1e9:.1f} GB/s, {bandwidth_share(times)}")
+            # A shared machine's bandwidth drifts, so each round is compared with its own reads.
+            samples = [layer_times(layers, torch.randn(1, weight.shape[1]), 1) for _ in range(6 * rounds)]
+            rate = statistics.median(weight.nbytes / times[OURS] for times in samples)
+            cells.append(f"{rate / 1e9:.1f} GB/s, {statistics.median(map(bandwidth_share, samples)):.0%}")
         contenders = {OURS: functools.partial(cpu_peers.ours, dtype=torch.bfloat16), DENSE: cpu_peers.dense}
         times = layer_times(build(contenders, weights[0], 1), torch.randn(256, shapes[0][1]), bits.ceil_div(rounds, 2))
         rows.append([*cells, f"{times[OURS] * 1e3:.1f} ms, {times[DENSE] / times[OURS]:.2f}x"])
     header = ["type", *(f"1 token, {n}x{k}" for n, k in shapes), "256 tokens, {}x{}".format(*shapes[0])]
-    show(f"Share of the bandwidth of a {' / '.join(READERS)}, and speed over {DENSE}", header, rows)
+    show(f"Share of the bandwidth of the faster read, and speed over {DENSE}", header, rows)
 
 
 def compare_paths(shape: tuple[int, int], tokens: list[int], rounds: int) -> None:
