@@ -26,6 +26,9 @@ class EmulatedRounding:
 class EmulatedVectorUnit(EmulatedRounding, units.VectorUnit):
     dot = staticmethod(add_pairs)
 
+    def pin(self, value):
+        return value  # this CPU may have no register so wide
+
 
 class EmulatedMatrixUnit(EmulatedRounding, units.MatrixUnit):
     def start(self):

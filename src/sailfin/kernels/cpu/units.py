@@ -118,7 +118,7 @@ class VectorUnit(Unit):
                     terms = [(step_weights + (n * TILE_BYTES + pair * TILE_WIDTH)).load(I32, 16) for n in range(2)]
                     for row in range(self.BLOCK_ROWS):
                         # Folded into both products, the load would run twice.
-                        inputs = (step_x + (row * TILE_WIDTH + 4 * pair)).load(I32).spread(16).pinned("v")
+                        inputs = self.pin((step_x + (row * TILE_WIDTH + 4 * pair)).load(I32).spread(16))
                         for across, term in enumerate(terms):
                             totals[row, across].value = self.dot(totals[row, across].value, term, inputs)
             for cell, place in places.items():
@@ -126,7 +126,10 @@ class VectorUnit(Unit):
 
     def dot(self, total: Value, weights: Value, x: Value) -> Value:
         # Older LLVMs declare the intrinsic on words, and newer ones upgrade that form.
-        return self.code.call("x86.avx512bf16.dpbf16ps.512", total.type, total, weights, x).pinned("v")
+        return self.pin(self.code.call("x86.avx512bf16.dpbf16ps.512", total.type, total, weights, x))
+
+    def pin(self, value: Value) -> Value:
+        return value.pinned("v")
 
 
 def choose(target: targets.Target) -> type[Unit] | None:
