@@ -28,9 +28,9 @@ SEGMENT = jit.record(
     "codes codes_stride strands strand_stride scales scales_stride zeros zeros_stride"
 )
 # `sources` and `experts` are 0, or list for each row its place in x and its expert. `tasks` is for each thread.
-# `counters` has how many of the preparers' shares of the rows are taken, and how many are done.
+# `taken` and `done` point to counts of the preparers' shares of the rows.
 JOB = jit.record(
-    "plan weights x dtype sources rows experts out out_dtype precision prepared staging preparers counters run_rows "
+    "plan weights x dtype sources rows experts out out_dtype precision prepared staging preparers taken done run_rows "
     "threads tasks"
 )
 SPAN_BYTES, SEGMENT_BYTES, JOB_BYTES = SPAN.itemsize, SEGMENT.itemsize, JOB.itemsize
@@ -233,7 +233,7 @@ def _multiply_batch(job: Any, plan: Any, expert: int, first: int, count: int, ro
 def _await_rows(address: int, panel: int) -> None:
     """Prepares the rows that no thread has taken. Until the others are done, keeps memory busy from this panel on."""
     job = at(address, JOB)
-    plan, taken, done = at(job.plan, PLAN), job.counters, job.counters + 8
+    plan, taken, done = at(job.plan, PLAN), job.taken, job.done
     while observe(taken) < job.preparers:
         share = claim(taken)
         if share < job.preparers:
@@ -273,7 +273,7 @@ def multiply_panels(address: int, task: int) -> int:
         batch = BATCH_BYTES // (rows * SUMS_BYTES) if rows == 1 or rows == plan.tile_rows else 1
         end = min(plan.panels, (stop - before) // rows)
         for panel in range(max(0, (start - before) // rows), end, batch):
-            if observe(job.counters + 8) < job.preparers:
+            if observe(job.done) < job.preparers:
                 _await_rows(address, expert * plan.panels + panel)
             _multiply_batch(job, plan, expert, panel, min(batch, end - panel), first, first + rows, sums)
         first += rows
@@ -306,8 +306,8 @@ def multiply_rows(
         return False
 
     job.plan, job.weights, job.dtype, job.out_dtype = plan_address, weights, dtype, out_dtype
-    job.counters, job.preparers, job.precision = (scratch + CACHE_LINE - 1) & -CACHE_LINE, preparers, precision
-    job.prepared, job.threads = job.counters + CACHE_LINE, threads
+    job.taken, job.preparers, job.precision = (scratch + CACHE_LINE - 1) & -CACHE_LINE, preparers, precision
+    job.done, job.prepared, job.threads = job.taken + 8, job.taken + CACHE_LINE, threads
     job.staging = job.prepared + chunk * plan.row_bytes
     job.tasks = 1 if threads == 1 else min(int(np.sqrt(work // (threads * TASK_WORK))) + 1, MOST_TASKS)
     job.run_rows = min(plan.run_rows, (chunk * plan.panels // (threads * LEAST_PANELS * TILE_ROWS) + 1) * TILE_ROWS)
@@ -316,7 +316,7 @@ def multiply_rows(
         job.x = x if sources else x + first * plan.inputs * (2 if dtype else 4)
         job.sources = sources + 8 * first if sources else 0
         job.out = out + first * plan.width * (2 if out_dtype else 4)
-        at(job.counters, np.int64)[0] = at(job.counters, np.int64)[1] = 0
+        at(job.taken, np.int64)[0] = at(job.done, np.int64)[0] = 0
         parallel_for(plan.team, threads, plan.multiply_panels, address, threads * job.tasks)
     free(scratch)
     return True
