@@ -8,7 +8,6 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TypeVar
 
 import torch
 
@@ -28,7 +27,6 @@ from .survey import DENSE, must_be_dense, read_checked, survey
 
 logger = logging.getLogger(__name__)
 Layers = Mapping[str, Callable[[], QuantizedWeight]]
-T = TypeVar("T")
 _WORKERS = 2
 
 
@@ -148,7 +146,7 @@ def _write(
 
 
 @contextmanager
-def _worked_ahead(work: Callable[[str, QuantizedWeight], T], layers: Layers) -> Iterator[Iterator[T]]:
+def _worked_ahead[T](work: Callable[[str, QuantizedWeight], T], layers: Layers) -> Iterator[Iterator[T]]:
     """The results in order, computed a few ahead on threads that share torch's cores, while the caller writes."""
 
     def result(module: str) -> T:

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar
 
 import torch
 
@@ -12,7 +12,6 @@ from ...weight import QuantizedWeight
 
 Tensors = dict[str, torch.Tensor]
 Settings = dict[str, Any]
-T = TypeVar("T")
 
 _REQUIRED: Any = object()
 _KINDS = {int: "a whole number", bool: "true or false", str: "text", dict: "an object", list: "a list"}
@@ -89,7 +88,7 @@ class Target:
         raise NotImplementedError
 
 
-def setting(settings: Mapping[str, Any], kind: type[T], *spellings: str, default: Any = _REQUIRED) -> T:
+def setting[T](settings: Mapping[str, Any], kind: type[T], *spellings: str, default: Any = _REQUIRED) -> T:
     """The first of a key's spellings that is there and not null."""
     for key in spellings:
         if (value := settings.get(key)) is None:

@@ -1,6 +1,6 @@
 """`sailfin.optimize`: fused layers, and a `generate` whose steps are a few kernels in a CUDA graph."""
 
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import nn
@@ -15,10 +15,8 @@ from .joined import multiplying_layers
 
 __all__ = ["compile_for_chat", "multiplying_layers", "optimize", "small_kernels"]
 
-Model = TypeVar("Model", bound=nn.Module)
 
-
-def optimize(model: Model) -> Model:
+def optimize[Model: nn.Module](model: Model) -> Model:
     """Speeds up a transformers model, or a wrapper such as PEFT's, in place, and returns it.
 
     Layers keep their names and weights, and `generate` its options. Calling this again does no harm.
