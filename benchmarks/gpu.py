@@ -34,6 +34,7 @@ class Cell(NamedTuple):
     tokens: int
     mode: str
     microseconds: dict[str, float]
+    small_kernel: float  # alone. The driver's gap between a graph's kernels changes from time to time.
 
 
 def capture(layers: list[Layer], x: torch.Tensor, between: bool, stream: torch.cuda.Stream) -> tuple:
@@ -111,11 +112,12 @@ def measure(kind: str, shape: str, options: argparse.Namespace, stream: torch.cu
         limit = max(weight.nbytes / options.terabytes, 2 * tokens * n * k / options.teraflops) / 1e6
         for mode in MODES[: 1 if options.back_to_back else 2]:
             torch.cuda.synchronize()
-            times = time_in_turn([capture(layers, x, mode != MODES[0], stream) for _, layers in right])
+            graphs = [capture(layers, x, mode != MODES[0], stream) for _, layers in right]
+            small_kernel, *times = time_in_turn([capture([lambda x: x] * 24, x[:1], True, stream), *graphs])
             best: dict[str, float] = {}
             for (name, _), microseconds in zip(right, times, strict=True):
                 best[name] = min(microseconds, best.get(name, microseconds))
-            yield Cell(kind, shape, tokens, mode, best | {"limit": limit})
+            yield Cell(kind, shape, tokens, mode, best | {"limit": limit}, small_kernel)
         torch.cuda.empty_cache()
 
 
@@ -150,6 +152,10 @@ def summarise(kind: str, cells: list[Cell]) -> None:
             worst = " / ".join(f"{min(r.get('best peer', 1) for r in ratios):.2f}" for ratios in by_mode)
             rows.append([f"{min(counts)}-{max(counts)}", *means, worst])
     report.show(f"{kind}: their time over ours, {' / '.join(modes)}", ["tokens", *names, "worst cell"], rows)
+    alone = [cell.small_kernel for cell in cells]
+    print(
+        f"A small kernel alone took {min(alone):.2f} to {max(alone):.2f} us, {statistics.mean(alone):.2f} on average."
+    )
     first = [cell for cell in cells if cell.mode == modes[0]]
     rows = [
         [shape, *(f"{cell.microseconds['Sailfin']:.1f}" for cell in row)]

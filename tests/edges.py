@@ -29,7 +29,7 @@ TILES, EXPERT_TILES = (
 )
 # The kind of weight, the dtype of x, and 1 for an odd number of outputs.
 CASES = [("int4", torch.float16, 0), ("exl2", torch.float32, 0), ("int8-g64-zeros", torch.bfloat16, 1)]
-GATHERED = ("exl2", torch.float16, 0)
+GATHERED_CASES = [("exl2", torch.float16, 0), ("int4-act-order", torch.bfloat16, 1)]
 RESIDENT_TILES = [tile for tile in TILES if tile.kernel == "resident"]
 EIGHT_BIT_CASES = [("int4", torch.float16, 0, "int8"), ("exl2", torch.float32, 1, "fp8")]
 GATE = sailfin.Gate("silu", 1.702, 7.0, 1.0)
@@ -38,8 +38,11 @@ GATE = sailfin.Gate("silu", 1.702, 7.0, 1.0)
 def shapes(tile, processors):
     """From fewer steps than the queue holds to several rounds, with ragged ends, and the grid's special cases."""
     if tile.kernel == "resident":
-        yield from [(1, 14, 200), (2, 30, 128 * 17), (8, 70, 128 * 67 - 64), (1, 18, 128 * 115)]
-        yield from [(3, 16 * 3 * processors - 6, 128 * 27), (4, 16 * 33 * processors, 320)]
+        for rows, n, k in (
+            *[(1, 14, 200), (2, 30, 128 * 17), (8, 70, 128 * 67 - 64), (1, 18, 128 * 115), (7, 16, 128 * 3)],
+            *[(3, 16 * 3 * processors - 6, 128 * 27), (5, 16 * 33 * processors, 320)],
+        ):
+            yield min(rows, tile.tokens), n, k
         return
     full = tile.warps_k * max(tile.stages, tile.depth)
     heights = itertools.cycle([tile.tokens + 1, 2 * tile.tokens, *(width - 3 for width in tile.narrower)])
@@ -141,5 +144,6 @@ if __name__ == "__main__":
         print(case[0], sum(check(tile, *case) for tile in TILES), "calls are right", flush=True)
     for case in EIGHT_BIT_CASES:
         print(case[-1], sum(check(tile, *case) for tile in tiles.EIGHT_BIT), "calls are right", flush=True)
-    print("gathered", sum(check(tile, *GATHERED) for tile in RESIDENT_TILES), "calls are right", flush=True)
+    for case in GATHERED_CASES:
+        print("gathered", sum(check(tile, *case) for tile in RESIDENT_TILES), "calls are right", flush=True)
     print("experts", sum(check_experts(tile, *CASES[0][:2]) for tile in EXPERT_TILES), "calls are right", flush=True)

@@ -32,19 +32,21 @@ def checked_build(variant, gpu):
         code = sass.instructions(binary.image)
         assert sass.overlapped_wgmma(code)
         widths = {int(line.name.split("x")[1]) for line in code if line.name[1:].startswith("GMMA")}
-        assert widths == {*variant.tile.narrower, variant.tile.tokens}
+        assert widths == set(variant.tile.widths)
         assert not sass.writes_to_operands_in_flight(code)
     return binary
 
 
 @pytest.mark.parametrize("index", range(len(tiles.TILES["wgmma"])))
 @pytest.mark.parametrize(("kind", "dtype"), MAIN, ids=str)
-def test_the_main_hopper_kernels_barely_spill(kind, dtype, index):
+def test_the_main_hopper_kernels_do_not_spill(kind, dtype, index):
     variant = variants(kind, dtype, Gpu(90), "wgmma")[index]
     image = checked_build(variant, Gpu(90)).image
-    # These two are a few registers short for some types and assemblers; their loops have 260 to 400 instructions.
-    is_tight = variant.tile.kernel == "resident" or variant.tile.registers == 168
-    assert sass.spilled_bytes(image) <= 64 and len(sass.spills_in_loops(sass.instructions(image))) <= 4 * is_tight
+    if variant.tile.registers == 168:  # Three groups of warps leave too few for what a block keeps between its tiles.
+        assert sass.spilled_bytes(image) <= 32
+        assert len(sass.spills_in_loops(sass.instructions(image))) <= (4 if kind == "int4-g32-zeros" else 0)
+    else:
+        assert sass.spilled_bytes(image) == 0
 
 
 @pytest.mark.parametrize(("index", "kind"), list(enumerate(KINDS)))

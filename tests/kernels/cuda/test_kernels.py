@@ -45,9 +45,10 @@ def test_every_tile_and_split_at_the_edges_of_its_pipeline(tile, case):
         pytest.skip("this GPU has no such tile")
 
 
+@pytest.mark.parametrize("case", edges.GATHERED_CASES, ids=lambda case: case[0])
 @pytest.mark.parametrize("tile", edges.RESIDENT_TILES, ids=name_of)
-def test_the_resident_kernel_gathers_x_itself(tile):
-    if not edges.check(tile, *edges.GATHERED):
+def test_the_resident_kernel_gathers_x_itself(tile, case):
+    if not edges.check(tile, *case):
         pytest.skip("this GPU has no such tile")
 
 

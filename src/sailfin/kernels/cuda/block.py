@@ -36,3 +36,9 @@ def locate() -> gl.tuple:
     """
     thread, shared = evaluate("mov.u32 $0, %tid.x; mov.u32 $1, memory;", 2, "", ())
     return shuffle(thread >> 5, 0), thread & 31, shuffle(shared, 0)
+
+
+@gluon.jit
+def pin(value: gl.tensor, lane: gl.tensor) -> gl.tensor:
+    """Makes the assembler work a value out here, rather than where it is used."""
+    return shuffle(value, lane)

@@ -13,7 +13,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from . import sums, variant
-from .intrinsics import add_parts, await_phase, execute
+from .intrinsics import await_phase, evaluate, execute
 
 QUAD, RECIPROCAL_BITS = gl.constexpr(variant.QUAD_BYTES), gl.constexpr(variant.RECIPROCAL_BITS)
 
@@ -35,6 +35,8 @@ class Inbox(NamedTuple):
 
 _OPEN = gl.constexpr("""{ .reg .pred p; elect.sync _|p, -1; @p mbarrier.init.shared::cta.b64 [$1], 1; bar.warp.sync -1;
 @p mbarrier.arrive.expect_tx.shared::cta.b64 _, [$1], $2; fence.mbarrier_init.release.cluster; }""")
+_LOAD_PART = gl.constexpr("""{ .reg .pred p; setp.gt.s32 p, $5, 0;
+mov.b32 $0, 0; mov.b32 $1, 0; mov.b32 $2, 0; mov.b32 $3, 0; @p ld.shared.v4.b32 {$0, $1, $2, $3}, [$4]; }""")
 
 
 @gluon.jit
@@ -97,4 +99,11 @@ def exchange(inbox: Inbox, V: gl.constexpr) -> None:
 
 @gluon.jit
 def add_quad(inbox: Inbox, quad: gl.tensor) -> gl.tuple:
-    return add_parts(inbox.parts + (quad - inbox.first_quad) * QUAD, gl.to_tensor(QUAD), gl.num_programs(0), 2)
+    """Two parts are loaded at a time."""
+    parts, split = inbox.parts + (quad - inbox.first_quad) * QUAD, gl.num_programs(0)
+    total = gl.to_tensor(0.0), gl.to_tensor(0.0), gl.to_tensor(0.0), gl.to_tensor(0.0)
+    for rank in range(0, split, 2):
+        a = evaluate(_LOAD_PART, 4, ",r,r", (parts + rank * QUAD, split - rank), gl.float32)
+        b = evaluate(_LOAD_PART, 4, ",r,r", (parts + (rank + 1) * QUAD, split - rank - 1), gl.float32)
+        total = total[0] + a[0] + b[0], total[1] + a[1] + b[1], total[2] + a[2] + b[2], total[3] + a[3] + b[3]
+    return total

@@ -27,20 +27,22 @@ BYTES_PER_MICROSECOND = 3.54e6
 
 
 class ResidentCosts:
-    start = 0.42
+    start = 0.25
     warp = 0.0221
     block = 0.325
     read_x = 1.7e-5  # for each input of each block
     no_head_start = 0.465
     crowding = 0.0264  # for each spare place
     decode = 0.0927  # for each step of 16 int4 outputs, and then for each token that is gathered:
-    gather = 0.0278
+    gather = 0.023
     latency = 0.309  # of a step, and then of a whole queue:
     queue = 0.576
+    starving = 0.015  # for each KB on its way to a processor past enough: more lets some starve others
+    enough = 85.0
 
 
 class WgmmaCosts:
-    start = 1.26
+    start = 1.2
     next_wave = 0.702
     no_head_start = 1.24
     crowding = 0.147  # blocks that each spare place adds to the busiest processor
@@ -127,10 +129,11 @@ def _resident(variant: Matmul, plan: Residence, job: _Job, gpu: Gpu) -> float:
     places = variant.places(plan.warps, plan.shared_bytes, gpu)
     at_once = min(blocks, places)
     decode = ceil_div(at_once * plan.warps, 4) * (costs.decode * job.effort + costs.gather * variant.gathers * job.rows)
-    latency = costs.latency + costs.queue / min(variant.tile.depth, max(plan.rounds, 4))
+    latency = costs.latency + costs.queue / variant.tile.depth
     busy = ceil_div(blocks, places) * plan.rounds * _slowest(decode, latency)
     fixed = costs.start + costs.warp * plan.warps + blocks * (costs.block + costs.read_x * job.rows * job.steps * STEP)
     fixed += costs.no_head_start * _lack_of_room(places, plan.blocks / gpu.processors)
+    fixed += costs.starving * max(at_once * plan.warps * plan.queue_bytes / 1000 - costs.enough, 0)
     fixed += costs.crowding * min(places - at_once, at_once + 1) * (places != 2 * blocks)
     return fixed + _slowest(busy, job.bytes_read / BYTES_PER_MICROSECOND)
 

@@ -39,10 +39,9 @@ def apply_affine(even: gl.tensor, odd: gl.tensor, affine: gl.tuple, row_scale: g
 def _store_ptx(variant: Matmul) -> str:
     """Operands: address in the first row, even, odd, rows left, outputs left, row, bytes of a row."""
     size = variant.dtype.itemsize
-    mask = "setp.gt.and.s32 p, $5, 0, p; " * (variant.tile.kernel == "mma")
     lines = [
         "{ .reg .pred p, q; .reg .b64 at; .reg .b32 pair; .reg .b16 a, b;",
-        f"setp.gt.s32 p, $4, $6; {mask}mad.wide.s32 at, $6, $7, $1;",
+        "setp.gt.s32 p, $4, $6; setp.gt.and.s32 p, $5, 0, p; mad.wide.s32 at, $6, $7, $1;",
     ]
     if size == 2:
         lines.append(f"cvt.rn.{variant.result_name}x2.f32 pair, $3, $2; mov.b32 {{a, b}}, pair;")
@@ -74,11 +73,7 @@ def store(
         even, n, N = gated(even, odd, V), n >> 1, N >> 1
         odd = even
     first_row = (y + first_token.to(gl.int64) * N + n).to(gl.int64)
-    rows_left, row_bytes = M - first_token, N * V.dtype.itemsize
-    if V.tile.kernel != "mma":  # it masks in the PTX instead, or its largest tile would spill
-        # With the mask in it, the row's size is the thread's own, and an address takes one instruction and not three.
-        rows_left, row_bytes = gl.where(n < N, rows_left, 0), gl.where(n < N, row_bytes, 0)
-    operands = first_row, even, odd, rows_left, N - n, token, row_bytes
+    operands = first_row, even, odd, M - first_token, N - n, token, N * V.dtype.itemsize
     execute(_store_ptx(V), ",l,r,r,r,r,r,r", operands)
 
 

@@ -5,9 +5,12 @@ from dataclasses import dataclass
 
 import torch
 
+from ...bits import round_up
+
 # Shared memory that one block may have. Other capabilities get the least of these.
 _SHARED_KIB = {80: 163, 87: 163, 90: 227, 100: 227, 103: 227, 110: 227}
 _LEAST_SHARED_KIB = 99
+_DRIVER_BYTES = 1024  # of shared memory, for each block
 # A cluster of more than two blocks lies within one of these groups of processors. Cards differ a little.
 _H100_GROUPS = (18, 18, 16, 16, 16, 16, 16, 8)
 
@@ -27,8 +30,12 @@ class Gpu:
         return 1024 * _SHARED_KIB.get(self.capability, _LEAST_SHARED_KIB)
 
     def shared_bytes_each(self, blocks: int) -> int:
-        """If this many share a processor. The driver takes 1 KiB for each."""
-        return (self.shared_bytes + 1024) // blocks // 128 * 128 - 1024
+        """If this many share a processor."""
+        return (self.shared_bytes + _DRIVER_BYTES) // blocks // 128 * 128 - _DRIVER_BYTES
+
+    def blocks_with(self, shared_bytes: int) -> int:
+        """How many of them fit in a processor's shared memory."""
+        return (self.shared_bytes + _DRIVER_BYTES) // (round_up(shared_bytes, 128) + _DRIVER_BYTES)
 
     def clusters(self, split: int, places: int) -> int:
         """How many clusters of `split` blocks run at once, if each processor has this many places."""

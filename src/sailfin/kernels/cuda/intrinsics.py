@@ -29,35 +29,6 @@ def evaluate(
     return gl.inline_asm_elementwise(PTX, OUTPUTS + INPUTS, operands, dtype=repeat(TYPE, COUNT), is_pure=False, pack=1)
 
 
-@gluon.constexpr_function
-def _load_four_ptx(space: str) -> str:
-    zeros = " ".join(f"mov.b32 ${index}, 0;" for index in range(4))
-    return f"{{ .reg .pred p; setp.gt.s32 p, $5, 0; {zeros} @p ld.{space}.v4.b32 {{$0, $1, $2, $3}}, [$4]; }}"
-
-
-@gluon.jit
-def load_four(address: gl.tensor, wanted: gl.tensor, TYPE: gl.constexpr = gl.int32) -> gl.tuple:
-    """Four words, or zeros unless `wanted` is positive. A 32-bit address is in shared memory."""
-    if address.dtype == gl.int64:
-        return evaluate(_load_four_ptx("global"), 4, ",l,r", (address, wanted), TYPE)
-    else:
-        return evaluate(_load_four_ptx("shared"), 4, ",r,r", (address, wanted), TYPE)
-
-
-@gluon.jit
-def add_parts(address: gl.tensor, stride: gl.tensor, count: gl.tensor, AT_ONCE: gl.constexpr) -> gl.tuple:
-    """Adds groups of four floats in shared memory, in order."""
-    sums = gl.to_tensor(0.0), gl.to_tensor(0.0), gl.to_tensor(0.0), gl.to_tensor(0.0)
-    for first in range(0, count, AT_ONCE):
-        parts: gl.tuple = ()
-        for other in gl.static_range(AT_ONCE):
-            parts += (load_four(address + (first + other) * stride, count - first - other, gl.float32),)
-        for other in gl.static_range(AT_ONCE):
-            a, b, c, d = parts[other]
-            sums = sums[0] + a, sums[1] + b, sums[2] + c, sums[3] + d
-    return sums
-
-
 @gluon.jit
 def admit_next() -> None:
     """Lets the next kernel start now, unless this one is so small that waiting calls would pile up and slow it."""

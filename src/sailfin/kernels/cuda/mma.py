@@ -42,9 +42,7 @@ def _scales_sums(tile: Tile, codec: Codec) -> bool:
 
 @gluon.constexpr_function
 def _parts(tile: Tile, codec: Codec) -> int:
-    return max(
-        2 if tile.tokens * tile.rows < 64 else tile.parts, codec.groups_per_row if _scales_sums(tile, codec) else 1
-    )
+    return max(tile.parts, codec.groups_per_row if _scales_sums(tile, codec) else 1)
 
 
 @gluon.jit

@@ -42,7 +42,7 @@ def _residences(variant: Matmul, layout: Layout, rows: int, gpu: Gpu) -> Iterato
 
 def _heights(variant: Matmul, layout: Layout, rows: int) -> set[int]:
     """Experts' tiles are as high as a loop is wide. Others share the rows evenly."""
-    widths = *variant.tile.narrower, variant.tile.tokens
+    widths = variant.tile.widths
     if layout.experts:
         return set(widths)
     most_tiles = math.inf if variant.tile.persistent else MOST_UNBANDED

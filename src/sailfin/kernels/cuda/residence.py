@@ -5,7 +5,7 @@ from typing import NamedTuple
 from ...bits import ceil_div
 from .codec import STEP, TILE
 from .layout import Layout
-from .variant import QUAD_BYTES, RESIDENT_HEADER, Matmul
+from .variant import AFFINE_BYTES, QUAD_BYTES, RESIDENT_HEADER, Matmul
 
 LEAST_WARPS, MOST_WARPS = 4, 32
 
@@ -24,5 +24,7 @@ class Residence(NamedTuple):
         rounds, warps = ceil_div(layout.width // STEP, turns), max(tiles * turns, LEAST_WARPS)
         queue_bytes = max(min(rounds, variant.tile.depth) * variant.slot_bytes, QUAD_BYTES)
         gathering = 2 * (layout.width + rows * warps * STEP) * variant.gathers
-        shared_bytes = RESIDENT_HEADER + 2 * rows * layout.width + gathering + warps * queue_bytes
+        shared_bytes = (
+            RESIDENT_HEADER + AFFINE_BYTES * tiles + 2 * rows * layout.width + gathering + warps * queue_bytes
+        )
         return cls(ceil_div(layout.outputs, TILE * tiles), tiles, turns, rounds, warps, queue_bytes, shared_bytes)

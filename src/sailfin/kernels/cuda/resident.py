@@ -5,125 +5,87 @@ them out. Much of a small layer arrives while the previous kernel still runs. x 
 a warp can gather each step from it, so they need no kernel before this one.
 """
 
+from typing import NamedTuple
+
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.language.extra.cuda import gdc_launch_dependents
 
-from . import epilogue, products, staging
-from .block import locate, open_block
-from .intrinsics import add_parts, await_phase, barrier, codec_of, evaluate, execute, exit_if, shuffle
-from .stream import copy_step, locate_tile, pace, take_step
-from .variant import RESIDENT_HEADER, Tile
+from . import partials, products, staging, variant
+from .block import locate, open_block, pin
+from .intrinsics import await_phase, barrier, codec_of, evaluate, exit_if
+from .stream import await_step, commit, copy_step, locate_tile, pace, sync_warp, take_step
 
-HEADER = gl.constexpr(RESIDENT_HEADER)
-SHALLOW = gl.constexpr(3)  # steps on their way. With no head start, more only let some processors starve others.
-_HAS_ARRIVED = gl.constexpr(
-    "{ .reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [$1], 0; selp.b32 $0, 1, 0, p; }"
-)
+HEADER, AFFINE = gl.constexpr(variant.RESIDENT_HEADER), gl.constexpr(variant.AFFINE_BYTES)
 
 
-@gluon.constexpr_function
-def _wait_ptx(tile: Tile) -> str:
-    return f"""{{ .reg .pred deep; setp.eq.s32 deep, $1, {tile.depth}; cp.async.wait_group {tile.depth - 1};
-@!deep cp.async.wait_group {SHALLOW.value - 1}; bar.warp.sync -1; }}"""
+class Share(NamedTuple):
+    """A warp's work: every `turns`-th step of a tile."""
+
+    streams: gl.tuple
+    runs: gl.tuple
+    turns: gl.tensor
+    steps: gl.tensor
 
 
 @gluon.jit
-def _queue(
-    offset: gl.tensor, streams: gl.tuple, runs: gl.tuple, step: gl.tensor, V: gl.constexpr, RUN: gl.constexpr
-) -> None:
+def _queue(offset: gl.tensor, share: Share, step: gl.tensor, V: gl.constexpr, RUN: gl.constexpr) -> None:
     """Starts the copy of a step, counted from this run's first. It may lie in a later run, or past the last."""
-    if step < runs[RUN][2]:
-        copy_step(offset, streams[RUN], step, 0, None, codec_of(V, RUN))
-    elif len(runs) > RUN + 1:
-        _queue(offset, streams, runs, step - runs[RUN][2], V, RUN + 1)
+    if step < share.runs[RUN][2]:
+        copy_step(offset, share.streams[RUN], step, 0, None, codec_of(V, RUN))
+    elif len(share.runs) > RUN + 1:
+        _queue(offset, share, step - share.runs[RUN][2], V, RUN + 1)
 
 
 @gluon.jit
-def _top_up(
-    rows: staging.Rows,
-    streams: gl.tuple,
-    runs: gl.tuple,
-    step: gl.tensor,
-    turns: gl.tensor,
-    warp: gl.tensor,
-    V: gl.constexpr,
-) -> gl.tensor:
-    """Fills the queue past its first slot. Returns how many steps it holds."""
-    ahead = gl.to_tensor(gl.constexpr(V.tile.depth))
-    for slot in gl.static_range(1, gl.constexpr(V.tile.depth)):
-        hurries = (warp < staging.copiers(rows)) | (step + slot * turns >= rows.row_bytes >> 8)
-        pace(rows.arrived, hurries.to(gl.int32), V)
-        if slot == SHALLOW:
-            ahead = gl.where(shuffle(evaluate(_HAS_ARRIVED, 1, ",r", (rows.arrived,))[0], 0) != 0, slot, ahead)
-        if slot < ahead:
-            _requeue(gl.to_tensor(slot * V.slot_bytes), streams, runs, step + slot * turns, V, 0)
-    return ahead
+def _top_up(share: Share, step: gl.tensor, released: gl.tensor, hurries: gl.tensor, V: gl.constexpr) -> None:
+    """Fills the queue past its first slot. A wait counts groups, so slots with nothing to hold get empty ones."""
+    slot = gl.to_tensor(1)
+    while (slot < V.tile.depth) & (step + slot * share.turns < share.steps):
+        pace(released, hurries.to(gl.int32), V)
+        _queue(slot * V.slot_bytes, share, step + slot * share.turns, V, 0)
+        commit()
+        slot += 1
+    for later in gl.static_range(1, gl.constexpr(V.tile.depth)):
+        if slot + later <= V.tile.depth:
+            commit()
 
 
 @gluon.jit
-def _requeue(
-    offset: gl.tensor, streams: gl.tuple, runs: gl.tuple, step: gl.tensor, V: gl.constexpr, RUN: gl.constexpr
-) -> None:
-    execute("bar.warp.sync -1;", "", ())  # lanes read table entries that other lanes copy
-    _queue(offset, streams, runs, step, V, RUN)
-    execute("cp.async.commit_group;", "", ())
+def _refill(offset: gl.tensor, share: Share, step: gl.tensor, V: gl.constexpr, RUN: gl.constexpr) -> None:
+    sync_warp()  # lanes read table entries that other lanes copy
+    _queue(offset, share, step + V.tile.depth * share.turns, V, RUN)
+    commit()
 
 
 @gluon.jit
-def _decode_first(streams: gl.tuple, runs: gl.tuple, step: gl.tensor, V: gl.constexpr, RUN: gl.constexpr) -> gl.tuple:
-    if len(runs) == RUN + 1 or step < runs[RUN][2]:
-        weights = products.decode(take_step(gl.to_tensor(0), streams[RUN], codec_of(V, RUN)), V, RUN)
+def _decode_first(share: Share, step: gl.tensor, V: gl.constexpr, RUN: gl.constexpr) -> gl.tuple:
+    if len(share.runs) == RUN + 1 or step < share.runs[RUN][2]:
+        weights = products.decode(take_step(gl.to_tensor(0), share.streams[RUN], codec_of(V, RUN)), V, RUN)
     else:
-        weights = _decode_first(streams, runs, step - runs[RUN][2], V, RUN + 1)
+        weights = _decode_first(share, step - share.runs[RUN][2], V, RUN + 1)
     return weights
 
 
 @gluon.jit
-def _inputs(feed: gl.tuple, step: gl.tensor, V: gl.constexpr) -> gl.tensor:
-    """The lane's row of a step of x, for `ldmatrix`."""
-    rows, gathered, lane = feed
-    row = gl.minimum(lane & 7, rows.tokens - 1)
-    if V.gathers:
-        staging.gather(rows, step, gathered, lane)
-        return gathered + 256 * row + 16 * (lane >> 3 ^ row)
-    else:
-        return rows.start + row * rows.row_bytes + 16 * (lane >> 3 ^ row) + 256 * step
-
-
-@gluon.jit
-def _sweep(
-    sums: gl.tuple,
-    feed: gl.tuple,
-    streams: gl.tuple,
-    runs: gl.tuple,
-    step: gl.tensor,
-    turns: gl.tensor,
-    ahead: gl.tensor,
-    V: gl.constexpr,
-) -> gl.tuple:
-    """Adds every `turns`-th step, from the queue's second slot on. The queue is `ahead` steps long."""
-    last_slot, offset, start = (ahead - 1) * V.slot_bytes, gl.to_tensor(gl.constexpr(V.slot_bytes)), gl.to_tensor(0)
-    for run in gl.static_range(len(runs)):
-        while step < runs[run][2]:
-            inputs = _inputs(feed, start + step, V)
-            execute(_wait_ptx(V.tile), ",r", (ahead,))
-            sums = products.multiply(sums, inputs, take_step(offset, streams[run], codec_of(V, run)), V, run)
-            _requeue(offset, streams, runs, step + ahead * turns, V, run)
-            step, offset = step + turns, gl.where(offset == last_slot, 0, offset + V.slot_bytes)
-        step, start = step - runs[run][2], start + runs[run][2]
-    return sums
-
-
-@gluon.jit
-def _add_turns(first_part: gl.tensor, stride: gl.tensor, turns: gl.tensor, lane: gl.tensor) -> gl.tuple:
-    """For one pair of tokens. The four lanes of an output share the turns."""
-    sums = add_parts(first_part + (lane & 3) * stride, 4 * stride, turns - (lane & 3) + 3 >> 2, 4)
-    for bit in gl.static_range(2):
-        added: gl.tuple = ()
-        for index in gl.static_range(4):
-            added += (sums[index] + shuffle(sums[index], lane ^ 1 << bit),)
-        sums = added
+def _sweep(sums: gl.tuple, share: Share, feed: gl.tuple, step: gl.tensor, V: gl.constexpr) -> gl.tuple:
+    """Adds the steps from the queue's second slot on."""
+    rows, inputs, gathered, lane = feed
+    SLOT: gl.constexpr = V.slot_bytes
+    offset, start = gl.to_tensor(SLOT), gl.to_tensor(0)
+    for run in gl.static_range(len(share.runs)):
+        while step < share.runs[run][2]:
+            await_step(V)
+            words = take_step(offset, share.streams[run], codec_of(V, run))
+            if V.gathers:  # The next step's inputs load while this one is decoded. The last is gathered twice.
+                following = gl.minimum(start + step + share.turns, share.steps - 1)
+                picked = staging.pick(rows, staging.load_sources(rows, following, lane), gl.to_tensor(0))
+            sums = products.multiply(sums, inputs + 256 * (start + step) * (not V.gathers), words, V, run)
+            _refill(offset, share, step, V, run)
+            if V.gathers:
+                staging.place(rows, following, picked, gathered, lane)
+            step, offset = step + share.turns, gl.where(offset == (V.tile.depth - 1) * SLOT, 0, offset + SLOT)
+        step, start = step - share.runs[run][2], start + share.runs[run][2]
     return sums
 
 
@@ -149,12 +111,15 @@ def resident_kernel(
 ) -> None:
     """Each of a block's `tiles` has `turns` warps.
 
-    Shared memory is a barrier, the rows of x, their sources, each warp's gathered step of them, and each warp's queue.
+    Shared memory is two barriers, the tiles' factors and biases, the rows of x, their sources, each warp's gathered
+    step of them, and each warp's queue.
     """
     warps = open_block()
     gdc_launch_dependents()
+    if V.tile.tokens == 1:
+        M = gl.to_tensor(1)
     warp, lane, shared = locate()
-    rows = staging.Rows(shared, shared + HEADER, row_bytes, M, K)
+    rows = staging.Rows(shared, shared + 8, shared + HEADER + AFFINE * tiles, row_bytes, M, K)
     gathered = rows.start + (M + 1) * row_bytes + 256 * M * warp
     queue = rows.start + M * row_bytes + (row_bytes + 256 * M * warps) * V.gathers + warp * queue_bytes
     own = warp * reciprocal >> 16
@@ -164,33 +129,51 @@ def resident_kernel(
     streams: gl.tuple = ()
     for run in gl.static_range(len(runs)):
         streams += (locate_tile(packed, runs[run], tile, codec_of(V, run)) + (gl.to_tensor(0), queue, lane),)
-    _requeue(gl.to_tensor(0), streams, runs, step, V, 0)
-    n = gl.where(busy & (2 * turn < M), tile * 16 + lane // 4 * 2, N)
-    affine = epilogue.load_affine(packed, bias_at, n, N)
+    share = Share(streams, runs, turns, row_bytes >> 8)
+    _queue(gl.to_tensor(0), share, step, V, 0)
+    if step == 0:
+        partials.copy_affine(shared + HEADER + AFFINE * own, packed, bias_at, tile, lane)
+    commit()
     staging.open_rows(rows, 32 * warp + lane)
     if V.gathers and warp == 0:
         staging.copy_sources(rows, packed.to(gl.int64) + sources_at)
-    ahead = _top_up(rows, streams, runs, step, turns, warp, V)
-    staging.start_copy(rows, x.to(gl.int64), 2 * x_stride, warp, 32 * warp + lane)
+    _top_up(share, step, rows.released, warp < staging.copiers(rows), V)
+    staging.start_copy(rows, x.to(gl.int64), 2 * x_stride, warp, lane)
 
-    # The first step is decoded while x is on its way.
+    # While x is on its way, the first step is decoded and later addresses are worked out.
     weights = evaluate("", 32, "", ())
-    if step < row_bytes >> 8:  # if this said `busy`, the assembler would put off the decoding until its use
-        execute(_wait_ptx(V.tile), ",r", (ahead,))
-        weights = _decode_first(streams, runs, step, V, 0)
-        _requeue(gl.to_tensor(0), streams, runs, step + ahead * turns, V, 0)
+    if step < share.steps:  # if this said `busy`, the assembler would put off the decoding until its use
+        await_step(V)
+        weights = _decode_first(share, step, V, 0)
+        _refill(gl.to_tensor(0), share, step, V, 0)
+    if V.gathers:
+        inputs = pin(products.locate_row(gathered, gl.to_tensor(256), M, lane, V), lane)
+        await_phase(rows.released, gl.to_tensor(0))
+        sources = staging.load_sources(rows, turn, lane)
+    else:
+        inputs = pin(products.locate_row(rows.start, row_bytes, M, lane, V), lane)
+    part = pin(partials.locate(queue - turn * queue_bytes, queue_bytes, turn, lane), lane)
+    own = pin(own, lane)  # what follows from it then holds no registers in the loop
     await_phase(rows.arrived, gl.to_tensor(0))
     exit_if(busy == 0)
 
-    feed = rows, gathered, lane
-    sums = products.multiply_decoded(_inputs(feed, step, V), weights, V)
-    execute("bar.warp.sync -1;", "", ())  # before the next step is gathered over this one
-    sums = _sweep(sums, feed, streams, runs, step + turns, turns, ahead, V)
-    execute("st.shared.v4.b32 [$1], {$2, $3, $4, $5};", ",r,r,r,r,r", (queue + 16 * lane,) + sums)
+    if V.gathers:
+        staging.place(rows, step, staging.pick(rows, sources, gl.to_tensor(0)), gathered, lane)
+        sync_warp()
+    sums = products.multiply_decoded(inputs + 256 * step * (not V.gathers), weights, V)
+    step += turns
+    if step < share.steps:
+        if V.gathers:
+            picked = staging.pick(rows, staging.load_sources(rows, step, lane), gl.to_tensor(0))
+            sync_warp()  # the first step is about to be overwritten
+            staging.place(rows, step, picked, gathered, lane)
+        sums = _sweep(sums, share, (rows, inputs, gathered, lane), step, V)
+    partials.leave(queue, products.by_token(sums), lane)
     barrier()
-    for pair in range(turn, M + 1 >> 1, turns):
-        sums = _add_turns(queue - turn * queue_bytes + 16 * ((lane & 28) + pair), queue_bytes, turns, lane)
-        token, second = 2 * pair + (lane & 3), lane & 1 == 1  # two of an output's lanes store a token each
-        even, odd = gl.where(second, sums[1], sums[0]), gl.where(second, sums[3], sums[2])
-        even, odd = epilogue.apply_affine(even, odd, affine, epilogue.load_row_scale(row_scales, token, V), V)
-        epilogue.store(y, even, odd, gl.to_tensor(0), token, n, gl.minimum(M, 2 * pair + 2), N, V)
+    if turn == 0 if V.tile.tokens == 1 else turn < M:
+        first_output = 16 * (gl.program_id(0) * tiles + own)
+        own_tile = queue_bytes, turns, shared + HEADER + AFFINE * own, y, row_scales, first_output, N
+        partials.finish(part, turn, own_tile, lane, V)  # apart from the loop, whose setup would delay it
+        if V.tile.tokens > 1:
+            for token in range(turn + turns, M, turns):
+                partials.finish(part + 64 * (token - turn), token, own_tile, lane, V)

@@ -57,13 +57,14 @@ def open_ring(
 
 
 @gluon.constexpr_function
-def _fill_ptx(variant: Matmul) -> str:
+def _fill_ptx(variant: Matmul, waits: bool) -> str:
     """Operands: the barrier, the slot's address, the first input, the first token, the rows, and a box's bytes."""
     load = "@p cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [at], [map, {k, $4}], [$1];"
     lines = [
         f"{{ {_MAP} .reg .pred p; .reg .b32 at, k, size; elect.sync _|p, -1; mov.b32 at, $2; mov.b32 k, $3;",
         f"mul.lo.u32 size, $5, {128 * variant.operand_bytes};",
         "@p mbarrier.arrive.expect_tx.shared::cta.b64 _, [$1], size;",
+        "griddepcontrol.wait;" * waits,
         *[f"{load} add.u32 at, at, $6; add.u32 k, k, 64;"] * variant.operand_bytes,
     ]
     return "\n".join([*lines, "}"])
@@ -82,17 +83,17 @@ def locate(ring: Ring, slot: gl.tensor, V: gl.constexpr) -> gl.tuple:
 
 
 @gluon.jit
-def _fill(ring: Ring, slot: gl.tensor, step: gl.tensor, token: gl.tensor, V: gl.constexpr) -> None:
+def _fill(ring: Ring, slot: gl.tensor, step: gl.tensor, token: gl.tensor, WAITS: gl.constexpr, V: gl.constexpr) -> None:
     address = ring.slots + slot * (ring.box_bytes * V.operand_bytes)
     operands = barrier_of(ring, slot), address, 128 * step, token, ring.height, ring.box_bytes
-    execute(_fill_ptx(V), ",r,r,r,r,r,r", operands)
+    execute(_fill_ptx(V, WAITS), ",r,r,r,r,r,r", operands)
 
 
 @gluon.jit
 def prime(ring: Ring, course: Course, V: gl.constexpr) -> None:
-    """One warp starts the first copies."""
+    """One warp starts the first copies. It waits for the previous kernel as late as it can."""
     for slot in range(gl.minimum(ring.stages, course.last - course.first)):
-        _fill(ring, slot, course.first + slot, course.token, V)
+        _fill(ring, slot, course.first + slot, course.token, True, V)
 
 
 @gluon.jit
@@ -109,7 +110,7 @@ def refill(ring: Ring, course: Course, receipt: gl.tensor, slot: gl.tensor, step
         wraps = step >= course.last
         token = gl.where(wraps, course.next_token, course.token)
         if (token | slot) >= 0:
-            _fill(ring, slot, gl.where(wraps, step - course.last, step), token, V)
+            _fill(ring, slot, gl.where(wraps, step - course.last, step), token, False, V)
 
 
 @gluon.jit

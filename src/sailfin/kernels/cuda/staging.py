@@ -13,86 +13,103 @@ from triton.language.extra.cuda import gdc_wait
 from .intrinsics import barrier, evaluate, execute
 from .residence import LEAST_WARPS
 
-COPYING_WARPS, ARRIVALS = gl.constexpr(LEAST_WARPS), gl.constexpr(32 * LEAST_WARPS)
+MOST_COPIERS = gl.constexpr(LEAST_WARPS)
 
 
 class Rows(NamedTuple):
     arrived: gl.tensor  # a barrier
+    released: gl.tensor  # and one that says the previous kernel is over, and the sources are there
     start: gl.tensor
     row_bytes: gl.tensor
     tokens: gl.tensor
     inputs: gl.tensor
 
 
-_OPEN = gl.constexpr("{ .reg .pred p; setp.eq.s32 p, $2, 0; @p mbarrier.init.shared::cta.b64 [$1], $3; }")
-_COPY_WHOLE = gl.constexpr("""{ .reg .pred p; elect.sync _|p, -1; @p mbarrier.expect_tx.shared::cta.b64 [$1], $4;
-@p cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [$2], [$3], $4, [$1]; }""")
-_ARRIVE = gl.constexpr("{ .reg .pred p; elect.sync _|p, -1; @p mbarrier.arrive.shared::cta.b64 _, [$1], $2; }")
-_COPY_FOUR = gl.constexpr(
-    "".join(
-        f"{{ .reg .pred p; setp.gt.s32 p, $3, {at}; @p cp.async.cg.shared.global [$1+{at}], [$2+{at}], 16; }}"
-        for at in range(0, 64 * ARRIVALS.value, 16 * ARRIVALS.value)
-    )
+_OPEN = gl.constexpr("mbarrier.init.shared::cta.b64 [$1], $2; mbarrier.init.shared::cta.b64 [$3], 32;")
+# Operands: the barrier, the target, the source and the bytes.
+_BULK = """{{ .reg .pred p; elect.sync _|p, -1; @!p bra done; {}
+cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [$2], [$3], $4, [$1]; done: }}"""
+_COPY_SOURCES = gl.constexpr(_BULK.format("mbarrier.expect_tx.shared::cta.b64 [$1], $4;"))
+_COPY_ONLY_ROW = gl.constexpr(
+    _BULK.format("mbarrier.arrive.expect_tx.shared::cta.b64 _, [$1], $4; griddepcontrol.wait;")
 )
-_GATHER = gl.constexpr("""{ .reg .b16 a, b, c, d;
-ld.shared.b16 a, [$2]; ld.shared.b16 b, [$3]; ld.shared.b16 c, [$4]; ld.shared.b16 d, [$5];
-st.shared.v4.b16 [$1], {a, b, c, d}; }""")
-
-
-@gluon.jit
-def open_rows(rows: Rows, thread: gl.tensor) -> None:
-    """Sets up the barrier, and clears the padding."""
-    execute(_OPEN, ",r,r,r", (rows.arrived, thread, gl.to_tensor(ARRIVALS)))
-    if (rows.row_bytes > 2 * rows.inputs) & (thread < ARRIVALS):
-        for token in range(rows.tokens):
-            for at in range(2 * rows.inputs + 16 * thread, rows.row_bytes, 16 * ARRIVALS):
-                execute("st.shared.v4.b32 [$1], {0, 0, 0, 0};", ",r", (rows.start + token * rows.row_bytes + at,))
-    barrier()
+_COPY_FOUR = "".join(
+    f"setp.gt.s32 p, left, {at}; @p cp.async.cg.shared.global [target+{at}], [source+{at}], 16;"
+    for at in range(0, 2048, 512)
+)
+# Operands: the lane's target, its source, and the row's bytes from there.
+_COPY_ROW = gl.constexpr(f"""{{ .reg .pred p; .reg .b32 target, left; .reg .b64 source;
+mov.b32 target, $1; mov.b64 source, $2; mov.b32 left, $3; griddepcontrol.wait;
+again: {_COPY_FOUR} setp.gt.s32 p, left, 2048;
+add.s32 target, target, 2048; add.s64 source, source, 2048; sub.s32 left, left, 2048; @p bra again; }}""")
+_PICK = gl.constexpr(" ".join(f"ld.shared.u16 ${index}, [${4 + index}];" for index in range(4)))
+_PLACE = gl.constexpr("st.shared.v4.b16 [$1], {$2, $3, $4, $5};")
 
 
 @gluon.jit
 def copiers(rows: Rows) -> gl.tensor:
     """How many warps wait for the previous kernel, rather than for their weights."""
-    return gl.where(rows.tokens == 1, 1, COPYING_WARPS)
+    return gl.minimum(rows.tokens, MOST_COPIERS)
 
 
 @gluon.jit
-def start_copy(rows: Rows, x: gl.tensor, stride: gl.tensor, warp: gl.tensor, thread: gl.tensor) -> None:
-    gdc_wait()
+def open_rows(rows: Rows, thread: gl.tensor) -> None:
+    """Sets up the barrier, and clears the padding."""
+    if thread == 0:
+        execute(_OPEN, ",r,r,r", (rows.arrived, gl.where(rows.tokens == 1, 1, 32 * copiers(rows)), rows.released))
+    if (rows.row_bytes > 2 * rows.inputs) & (thread < 32 * MOST_COPIERS):
+        for token in range(rows.tokens):
+            for at in range(2 * rows.inputs + 16 * thread, rows.row_bytes, 512 * MOST_COPIERS):
+                execute("st.shared.v4.b32 [$1], {0, 0, 0, 0};", ",r", (rows.start + token * rows.row_bytes + at,))
+    barrier()
+
+
+@gluon.jit
+def start_copy(rows: Rows, x: gl.tensor, stride: gl.tensor, warp: gl.tensor, lane: gl.tensor) -> None:
+    """Every warp waits for the previous kernel. A copier's wait is in its PTX, so that no address comes after it."""
     if warp < copiers(rows):
         if rows.tokens == 1:
-            execute(_COPY_WHOLE, ",r,r,l,r", (rows.arrived, rows.start, x, 2 * rows.inputs))
-            execute(_ARRIVE, ",r,r", (rows.arrived, gl.to_tensor(ARRIVALS)))
+            execute(_COPY_ONLY_ROW, ",r,r,l,r", (rows.arrived, rows.start, x, 2 * rows.inputs))
         else:
-            for token in range(rows.tokens):
-                for at in range(16 * thread, 2 * rows.inputs, 4 * 16 * ARRIVALS):
-                    target = rows.start + token * rows.row_bytes + (at ^ 16 * token)
-                    execute(_COPY_FOUR, ",r,l,r", (target, x + token * stride + at, 2 * rows.inputs - at))
+            for token in range(warp, rows.tokens, MOST_COPIERS):
+                target = rows.start + token * rows.row_bytes + 16 * (lane ^ token)
+                execute(_COPY_ROW, ",r,l,r", (target, x + token * stride + 16 * lane, 2 * rows.inputs - 16 * lane))
             execute("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$1];", ",r", (rows.arrived,))
+        if warp == 0:
+            execute("bar.warp.sync -1; mbarrier.arrive.shared::cta.b64 _, [$1];", ",r", (rows.released,))
+    gdc_wait()
 
 
 @gluon.jit
 def copy_sources(rows: Rows, sources: gl.tensor) -> None:
     """They lie past the last row. Read from memory in each step, they would queue behind the weights."""
-    execute(_COPY_WHOLE, ",r,r,l,r", (rows.arrived, rows.start + rows.tokens * rows.row_bytes, sources, rows.row_bytes))
+    target = rows.start + rows.tokens * rows.row_bytes
+    execute(_COPY_SOURCES, ",r,r,l,r", (rows.released, target, sources, rows.row_bytes))
 
 
 @gluon.jit
-def _gather_row(rows: Rows, sources: gl.tuple, target: gl.tensor, token: gl.tensor, lane: gl.tensor) -> None:
+def load_sources(rows: Rows, step: gl.tensor, lane: gl.tensor) -> gl.tuple:
+    own = rows.start + rows.tokens * rows.row_bytes + 256 * step + 8 * lane
+    return evaluate("ld.shared.v2.b32 {$0, $1}, [$2];", 2, ",r", (own,))
+
+
+@gluon.jit
+def pick(rows: Rows, sources: gl.tuple, token: gl.tensor) -> gl.tuple:
+    """A lane's four inputs of a step, in the order of the weights."""
     row = rows.start + token * rows.row_bytes
-    addresses: gl.tuple = (target + 256 * token + (8 * lane ^ 16 * token),)
+    addresses: gl.tuple = ()
     for pair in gl.static_range(2):
         both = (sources[pair] ^ 0x100010 * token).to(gl.uint32)
         addresses += (row + (both & 0xFFFF), row + (both >> 16))
-    execute(_GATHER, ",r,r,r,r,r", addresses)
+    return evaluate(_PICK, 4, ",r,r,r,r", addresses)
 
 
 @gluon.jit
-def gather(rows: Rows, step: gl.tensor, target: gl.tensor, lane: gl.tensor) -> None:
-    """A warp puts one step of every row in the order of the weights."""
-    own = rows.start + rows.tokens * rows.row_bytes + 256 * step + 8 * lane
-    sources = evaluate("ld.shared.v2.b32 {$0, $1}, [$2];", 2, ",r", (own,))
-    _gather_row(rows, sources, target, gl.to_tensor(0), lane)
-    for token in range(1, rows.tokens):
-        _gather_row(rows, sources, target, token, lane)
-    execute("bar.warp.sync -1;", "", ())
+def place(rows: Rows, step: gl.tensor, picked: gl.tuple, target: gl.tensor, lane: gl.tensor) -> None:
+    """A warp puts one step of every row in the order of the weights. It has already picked the first row's."""
+    execute(_PLACE, ",r,r,r,r,r", (target + 8 * lane,) + picked)
+    if rows.tokens > 1:
+        sources = load_sources(rows, step, lane)
+        for token in range(1, rows.tokens):
+            own = target + 256 * token + (8 * lane ^ 16 * token)
+            execute(_PLACE, ",r,r,r,r,r", (own,) + pick(rows, sources, token))

@@ -53,6 +53,11 @@ def open_stream(
 
 
 @gluon.jit
+def _table_row(step: gl.tensor, CODEC: gl.constexpr) -> gl.tensor:
+    return step.to(gl.uint32) // CODEC.steps_per_row if CODEC.steps_per_row > 0 else gl.to_tensor(0)
+
+
+@gluon.jit
 def _locate(
     stream: gl.tuple,
     code_offset: gl.tensor,
@@ -69,7 +74,7 @@ def _locate(
     if CODEC.steps_per_row == 1:
         table = table + turn * CODEC.row_bytes + step.to(gl.int64) * CODEC.row_bytes + AHEAD * CODEC.row_bytes
     elif CODEC.steps_per_row > 1:
-        table += ((step + turn + AHEAD).to(gl.uint32) // CODEC.steps_per_row).to(gl.int64) * CODEC.row_bytes
+        table += _table_row(step + turn + AHEAD, CODEC).to(gl.int64) * CODEC.row_bytes
     return codes, table, step + turn + AHEAD
 
 
@@ -139,7 +144,7 @@ def copy_step(
     """Past the last step a slot fills with zeros. With None for it, the caller has checked."""
     codes, table, turn, slots, lane = stream
     step += turn + AHEAD
-    row = step.to(gl.uint32) // CODEC.steps_per_row if CODEC.steps_per_row > 0 else gl.to_tensor(0)
+    row = _table_row(step, CODEC)
     source = codes + lane * 16, table + lane * 16, step, step if last is None else last
     execute(_copy_ptx(CODEC, last is not None), ",l,l,r,r,r,r,r", source + (slots + lane * 16 + slot_offset, lane, row))
 
@@ -153,6 +158,22 @@ def _take_ptx(codec: Codec) -> str:
 def _wait_ptx(tile: Tile) -> str:
     # The `mma` kernel's copies of x travel in the same groups, one step less ahead.
     return f"cp.async.wait_group {tile.depth - 1 - (tile.kernel == 'mma')}; bar.warp.sync -1;"
+
+
+@gluon.jit
+def commit() -> None:
+    execute("cp.async.commit_group;", "", ())
+
+
+@gluon.jit
+def sync_warp() -> None:
+    execute("bar.warp.sync -1;", "", ())
+
+
+@gluon.jit
+def await_step(V: gl.constexpr) -> None:
+    """The oldest in the queue."""
+    execute(_wait_ptx(V.tile), "", ())
 
 
 @gluon.jit
@@ -195,7 +216,7 @@ def top_up(
         if first + slot < last:
             pace(released, phase, V)
             copy_step(slot * V.slot_bytes, stream, first, slot, last, codec_of(V, 0))
-        execute("cp.async.commit_group;", "", ())
+        commit()
 
 
 @gluon.jit
@@ -211,7 +232,7 @@ def fill_queue(stream: gl.tuple, first: gl.tensor, last: gl.tensor, V: gl.conste
     for slot in gl.static_range(DEPTH if RUN > 0 else gl.constexpr(TILE.window or DEPTH)):
         if TILE.queues_in_shared:
             copy_step(slot * V.slot_bytes, stream, first, slot * TILE.warps_k, last, CODEC)
-            execute("cp.async.commit_group;", "", ())
+            commit()
         else:
             queue += (_fetch(blank, stream, first, slot * TILE.warps_k, last, CODEC),)
     return first if TILE.queues_in_shared else queue
@@ -238,11 +259,11 @@ def sweep(
         SLOT: gl.constexpr = V.slot_bytes
         offset = 0
         for step in range(first, last, STRIDE):
-            execute(_wait_ptx(TILE), "", ())
+            await_step(V)
             state = multiply(state, context, take_step(offset, stream, CODEC), step, V, RUN)
-            execute("bar.warp.sync -1;", "", ())  # lanes read table entries that other lanes copy
+            sync_warp()  # lanes read table entries that other lanes copy
             copy_step(offset, stream, step, DEPTH * STRIDE, last, CODEC)
-            execute("cp.async.commit_group;", "", ())
+            commit()
             offset = gl.where(offset == (DEPTH - 1) * SLOT, 0, offset + SLOT)
         execute("cp.async.wait_all; bar.warp.sync -1;", "", ())  # in the next run, other lanes copy to these places
     else:

@@ -11,17 +11,27 @@ from .layout import Layout
 from .residence import MOST_WARPS
 from .variant import Matmul, Tile, activation_of
 
-_DIRECT = {turns: Tile("mma", 8, warps_n=1, rows=2, warps_k=turns, registers=128) for turns in (2, 4, 8)}
-_STAGED = Tile("mma", 8, warps_n=2, warps_k=4, stages=5, depth=5, registers=128)
+
+def _mma(tokens: int, warps_n: int, rows: int = 1, stages: int = 0, **options: Any) -> Tile:
+    parts = 2 if tokens * rows < 64 else 4
+    return Tile("mma", tokens, warps_n, rows, stages=stages, depth=stages or 2, parts=parts, **options)
+
+
+def _resident(tokens: int, depth: int) -> Tile:
+    return Tile("resident", tokens, MOST_WARPS, depth=depth, window=1, registers=64)
 
 
 def _wgmma(*widths: int, registers: int, **options: Any) -> Tile:
     return Tile("wgmma", widths[-1], min(512 // registers, 4) * 4, registers=registers, narrower=widths[:-1], **options)
 
 
+_DIRECT = {turns: _mma(8, warps_n=1, rows=2, warps_k=turns, registers=128) for turns in (2, 4, 8)}
 TILES = {
     "wgmma": (
-        *(Tile("resident", 8, warps_n=MOST_WARPS, depth=depth, window=1, registers=64) for depth in (4, 6)),
+        _resident(1, depth=4),
+        _resident(4, depth=4),
+        _resident(4, depth=3),
+        _resident(8, depth=4),
         _DIRECT[8],
         _wgmma(16, 24, 32, registers=80, depth=4, window=2, parts=2),
         _wgmma(16, 24, 32, registers=128, depth=3, window=2, parts=2, rows=2),
@@ -33,15 +43,15 @@ TILES = {
     "mma": (
         _DIRECT[8],
         _DIRECT[2],
-        _STAGED,
-        Tile("mma", 8, warps_n=1, warps_k=8, stages=4, depth=4, registers=128),
-        Tile("mma", 8, warps_n=1, rows=2, warps_k=4, stages=3, depth=3, registers=128),
-        Tile("mma", 16, warps_n=2, warps_k=4, stages=4, depth=4, registers=128),
-        Tile("mma", 16, warps_n=2, rows=4, warps_k=2, stages=4, depth=4),
-        Tile("mma", 32, warps_n=2, rows=2, warps_k=4, stages=2, depth=2),
-        Tile("mma", 32, warps_n=4, warps_k=2, stages=4, depth=4, registers=128),
-        Tile("mma", 64, warps_n=4, rows=2, stages=3, depth=3),
-        Tile("mma", 64, warps_n=8, rows=2, stages=3, depth=3),
+        _mma(8, warps_n=2, warps_k=4, stages=5, registers=128),
+        _mma(8, warps_n=1, warps_k=8, stages=4, registers=128),
+        _mma(8, warps_n=1, rows=2, warps_k=4, stages=3, registers=128),
+        _mma(16, warps_n=2, warps_k=4, stages=4, registers=128),
+        _mma(16, warps_n=2, rows=4, warps_k=2, stages=4),
+        _mma(32, warps_n=2, rows=2, warps_k=4, stages=2),
+        _mma(32, warps_n=4, warps_k=2, stages=4, registers=128),
+        _mma(64, warps_n=4, rows=2, stages=3),
+        _mma(64, warps_n=8, rows=2, stages=3),
     ),
     "triton": (Tile("triton", 16, warps_n=4), Tile("triton", 64, warps_n=4)),
     "torch": (),
@@ -49,9 +59,9 @@ TILES = {
 # Experts make many blocks of little work, which small blocks balance best.
 _FEW_ROWS_AN_EXPERT = (
     *_DIRECT.values(),
-    Tile("mma", 8, warps_n=2, rows=2, registers=128),
-    Tile("mma", 16, warps_n=4, rows=2, stages=4, depth=4, registers=128),
-    Tile("mma", 32, warps_n=4, rows=2, stages=3, depth=3, registers=128),
+    _mma(8, warps_n=2, rows=2, registers=128),
+    _mma(16, warps_n=4, rows=2, stages=4, registers=128),
+    _mma(32, warps_n=4, rows=2, stages=3, registers=128),
 )
 EXPERT_TILES = TILES | {
     "wgmma": (
@@ -106,6 +116,6 @@ def _fit(nominal: Matmul, gpu: Gpu) -> Matmul | None:
     for depth in range(max(shortest, min(tile.depth, tile.depth * NOMINAL_WORDS // words)), shortest - 1, -1):
         stages = depth if tile.kernel == "mma" and tile.stages else tile.stages
         variant = replace(nominal, tile=replace(tile, depth=depth, stages=stages, window=min(tile.window, depth - 1)))
-        if variant.shared_bytes <= gpu.shared_bytes:
+        if tile.kernel != "mma" or variant.shared_bytes <= gpu.shared_bytes:  # the others' plans check this
             return variant
     return None

@@ -16,7 +16,8 @@ from .gpu import Gpu
 MAX_SPLIT = 8  # blocks in a cluster
 RECIPROCAL_BITS = 30
 QUAD_BYTES = 32 * 4 * 4
-RESIDENT_HEADER = 128  # a barrier
+RESIDENT_HEADER = 128  # two barriers
+AFFINE_BYTES = 2 * TILE * 4  # a tile's factors, and then its biases
 SLOT_SYNC_BYTES = 144  # a barrier, and a count for each lane
 TYPE_NAMES = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32"}
 
@@ -65,8 +66,12 @@ class Tile:
         return next((width for width in self.narrower if width >= tokens), self.tokens)
 
     @property
+    def widths(self) -> tuple[int, ...]:
+        return *self.narrower, self.tokens
+
+    @property
     def narrowest(self) -> int:
-        return self.width_for(1)
+        return self.widths[0]
 
     @property
     def outputs(self) -> int:
@@ -152,7 +157,7 @@ class Matmul(Kernel):
     def places(self, warps: int, shared_bytes: int, gpu: Gpu) -> int:
         """How many blocks fit on one processor."""
         by_registers = 65536 // (32 * warps * round_up(self.tile.registers, 8))
-        return min(by_registers, (gpu.shared_bytes + 1024) // (round_up(shared_bytes, 128) + 1024))
+        return min(by_registers, gpu.blocks_with(shared_bytes))
 
     def prepare(self, gathers: bool, aligned: bool = False) -> "Prepare":
         routed = None if not self.grouped else "tokens" if self.gate else "experts"

@@ -89,7 +89,8 @@ def _sweep_tile(
             state = cursor + (gl.to_tensor(-1),)
             slot, phase, held = sweep(_multiply, state, (ring, course, start), begin, stream, begin, end, V, run)
             sums.await_products(0)
-            rings.refill(ring, course, rings.release(ring, held), held, start + end - 1, V)
+            if V.tile.persistent or run + 1 < len(runs):  # otherwise nothing is left to copy
+                rings.refill(ring, course, rings.release(ring, held), held, start + end - 1, V)
             cursor, start = (slot, phase), start + runs[run][2]
     else:
         cursor = _sweep_tile(cursor, feed, weights, runs, origin, gl.constexpr(V.wider))
@@ -114,9 +115,10 @@ def _store_whole(targets: gl.tuple, row_scales: gl.tensor, tokens: gl.tensor, la
 
 
 @gluon.jit
-def _store_tile(target: gl.tuple, affines: gl.tuple, origin: Origin, inboxes: cluster.Inboxes, V: gl.constexpr) -> None:
+def _store_tile(target: gl.tuple, affines: gl.tuple, origin: Origin, post: gl.tuple, V: gl.constexpr) -> None:
     ROWS: gl.constexpr = V.tile.rows
     y, row_scales, n, N = target
+    inboxes, inbox = post
     gdc_wait()  # x has arrived, so this returns at once; it orders this thread's stores after the previous kernel
     warp, lane, shared = locate()
     first_token, end = origin.token + 2 * (lane & 3), origin.token + origin.rows
@@ -124,7 +126,8 @@ def _store_tile(target: gl.tuple, affines: gl.tuple, origin: Origin, inboxes: cl
     for row in gl.static_range(ROWS):
         targets += ((y, affines[row], first_token, n + 16 * row, end, N),)
     if gl.num_programs(0) > 1:
-        inbox = cluster.locate_inbox(inboxes, origin.rows, warp, lane, shared, V)
+        if V.tile.tokens > 64:  # smaller tiles have the registers to keep it, and notice the delay
+            inbox = cluster.locate_inbox(inboxes, origin.rows, warp, lane, shared, V)
         if inboxes.at == 0:
             cluster.open_inbox(inbox, inboxes)
         cluster.exchange(inbox, V)
@@ -172,8 +175,9 @@ def wgmma_kernel(
     ring = rings.open_ring(
         shared, shared + barriers_at + 8 * warps, (stages, box_bytes, work.height), warp, lane, warps
     )
+    inbox = cluster.locate_inbox(inboxes, origin.rows, warp, lane, shared, V)
     if (gl.num_programs(0) > 1) & (inboxes_at > 0):
-        cluster.open_inbox(cluster.locate_inbox(inboxes, origin.rows, warp, lane, shared, V), inboxes)
+        cluster.open_inbox(inbox, inboxes)
     barrier()
 
     cursor, tile, more = (gl.to_tensor(0), gl.to_tensor(0)), gl.program_id(1), gl.to_tensor(True)
@@ -190,10 +194,9 @@ def wgmma_kernel(
         top_up(stream, begin, end, rings.barrier_of(ring, cursor[0]), cursor[1] ^ primes.to(gl.int32), V)
         sums.clear(V)
         if primes:
-            gdc_wait()
             rings.prime(ring, course, V)
             gdc_launch_dependents()  # no sooner: a pile of waiting calls slows small ones
         cursor = _sweep_tile(cursor, (ring, course), weights, runs, origin, V)
         _queue_tile(weights, runs, following, V)
-        _store_tile((y, row_scales, n, N), affines, origin, inboxes, V)
+        _store_tile((y, row_scales, n, N), affines, origin, (inboxes, inbox), V)
         origin, tile, more = following, tile + work.stride, following.token >= 0
