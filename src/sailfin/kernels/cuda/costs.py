@@ -27,18 +27,19 @@ BYTES_PER_MICROSECOND = 3.54e6
 
 
 class ResidentCosts:
-    start = 0.25
-    warp = 0.0221
-    block = 0.325
-    read_x = 1.7e-5  # for each input of each block
-    no_head_start = 0.465
-    crowding = 0.0264  # for each spare place
-    decode = 0.0927  # for each step of 16 int4 outputs, and then for each token that is gathered:
-    gather = 0.023
-    latency = 0.309  # of a step, and then of a whole queue:
-    queue = 0.576
-    starving = 0.015  # for each KB on its way to a processor past enough: more lets some starve others
-    enough = 85.0
+    start = 0.182
+    warp = 0.0403
+    block = 0.352
+    read_x = 6.71e-6  # for each input of each block
+    no_head_start = 0.427
+    crowding = 0.0321  # for each spare place
+    doubling = 0.153  # how often a processor with room takes twice its share, behind another layer's kernel
+    decode = 0.0492  # for each step of 16 int4 outputs, and then for each token that is gathered:
+    gather = 0.0262
+    latency = 0.409  # of a step, and then of a whole queue:
+    queue = 0.42
+    starving = 0.014  # for each KB on its way to a processor past enough: more lets some starve others
+    enough = 76.6
 
 
 class WgmmaCosts:
@@ -129,6 +130,7 @@ def _resident(variant: Matmul, plan: Residence, job: _Job, gpu: Gpu) -> float:
     places = variant.places(plan.warps, plan.shared_bytes, gpu)
     at_once = min(blocks, places)
     decode = ceil_div(at_once * plan.warps, 4) * (costs.decode * job.effort + costs.gather * variant.gathers * job.rows)
+    decode *= 1 + costs.doubling * min(places / at_once - 1, 1)
     latency = costs.latency + costs.queue / variant.tile.depth
     busy = ceil_div(blocks, places) * plan.rounds * _slowest(decode, latency)
     fixed = costs.start + costs.warp * plan.warps + blocks * (costs.block + costs.read_x * job.rows * job.steps * STEP)
