@@ -36,10 +36,12 @@ class ResidentCosts:
     doubling = 0.153  # how often a processor with room takes twice its share, behind another layer's kernel
     decode = 0.0492  # for each step of 16 int4 outputs, and then for each token that is gathered:
     gather = 0.0262
+    gather_one = 0.014  # in the tile for one token, which has no loop over them
     latency = 0.409  # of a step, and then of a whole queue:
     queue = 0.42
     starving = 0.014  # for each KB on its way to a processor past enough: more lets some starve others
     enough = 76.6
+    most_starving = 0.6
 
 
 class WgmmaCosts:
@@ -129,13 +131,15 @@ def _resident(variant: Matmul, plan: Residence, job: _Job, gpu: Gpu) -> float:
     costs, blocks = ResidentCosts, ceil_div(plan.blocks, gpu.processors)
     places = variant.places(plan.warps, plan.shared_bytes, gpu)
     at_once = min(blocks, places)
-    decode = ceil_div(at_once * plan.warps, 4) * (costs.decode * job.effort + costs.gather * variant.gathers * job.rows)
+    gather = variant.gathers * (costs.gather_one if variant.tile.tokens == 1 else costs.gather * job.rows)
+    decode = ceil_div(at_once * plan.warps, 4) * (costs.decode * job.effort + gather)
     decode *= 1 + costs.doubling * min(places / at_once - 1, 1)
     latency = costs.latency + costs.queue / variant.tile.depth
     busy = ceil_div(blocks, places) * plan.rounds * _slowest(decode, latency)
     fixed = costs.start + costs.warp * plan.warps + blocks * (costs.block + costs.read_x * job.rows * job.steps * STEP)
     fixed += costs.no_head_start * _lack_of_room(places, plan.blocks / gpu.processors)
-    fixed += costs.starving * max(at_once * plan.warps * plan.queue_bytes / 1000 - costs.enough, 0)
+    excess = max(at_once * plan.warps * plan.queue_bytes / 1000 - costs.enough, 0)
+    fixed += min(costs.starving * excess, costs.most_starving)
     fixed += costs.crowding * min(places - at_once, at_once + 1) * (places != 2 * blocks)
     return fixed + _slowest(busy, job.bytes_read / BYTES_PER_MICROSECOND)
 

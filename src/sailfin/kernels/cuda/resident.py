@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.language.extra.cuda import gdc_launch_dependents
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from . import partials, products, staging, variant
 from .block import locate, open_block, pin
@@ -60,8 +60,11 @@ def _refill(offset: gl.tensor, share: Share, step: gl.tensor, V: gl.constexpr, R
 
 @gluon.jit
 def _decode_first(share: Share, step: gl.tensor, V: gl.constexpr, RUN: gl.constexpr) -> gl.tuple:
+    """While x is on its way. Any sooner, it would slow the end of the previous kernel."""
     if len(share.runs) == RUN + 1 or step < share.runs[RUN][2]:
-        weights = products.decode(take_step(gl.to_tensor(0), share.streams[RUN], codec_of(V, RUN)), V, RUN)
+        words = take_step(gl.to_tensor(0), share.streams[RUN], codec_of(V, RUN))
+        gdc_wait()
+        weights = products.decode(words, V, RUN)
     else:
         weights = _decode_first(share, step - share.runs[RUN][2], V, RUN + 1)
     return weights
@@ -90,6 +93,26 @@ def _sweep(sums: gl.tuple, share: Share, feed: gl.tuple, step: gl.tensor, V: gl.
 
 
 @gluon.jit
+def _pin_addresses(
+    rows: staging.Rows,
+    gathered: gl.tensor,
+    queue: gl.tensor,
+    queue_bytes: gl.tensor,
+    turn: gl.tensor,
+    own: gl.tensor,
+    lane: gl.tensor,
+    V: gl.constexpr,
+) -> gl.tuple:
+    """The lane's row of x and first part. Its tile too: what follows from that then holds no registers in the loop."""
+    if V.gathers:
+        inputs = products.locate_row(gathered, gl.to_tensor(256), rows.tokens, lane, V)
+    else:
+        inputs = products.locate_row(rows.start, rows.row_bytes, rows.tokens, lane, V)
+    part = partials.locate(queue - turn * queue_bytes, queue_bytes, turn, lane)
+    return pin(inputs, lane), pin(part, lane), pin(own, lane)
+
+
+@gluon.jit
 def resident_kernel(
     x: gl.tensor,
     x_stride: gl.tensor,
@@ -111,7 +134,7 @@ def resident_kernel(
 ) -> None:
     """Each of a block's `tiles` has `turns` warps.
 
-    Shared memory is two barriers, the tiles' factors and biases, the rows of x, their sources, each warp's gathered
+    Shared memory is three barriers, the tiles' factors and biases, the rows of x, their sources, each warp's gathered
     step of them, and each warp's queue.
     """
     warps = open_block()
@@ -119,7 +142,7 @@ def resident_kernel(
     if V.tile.tokens == 1:
         M = gl.to_tensor(1)
     warp, lane, shared = locate()
-    rows = staging.Rows(shared, shared + 8, shared + HEADER + AFFINE * tiles, row_bytes, M, K)
+    rows = staging.Rows(shared, shared + 8, shared + 16, shared + HEADER + AFFINE * tiles, row_bytes, M, K)
     gathered = rows.start + (M + 1) * row_bytes + 256 * M * warp
     queue = rows.start + M * row_bytes + (row_bytes + 256 * M * warps) * V.gathers + warp * queue_bytes
     own = warp * reciprocal >> 16
@@ -134,26 +157,29 @@ def resident_kernel(
     if step == 0:
         partials.copy_affine(shared + HEADER + AFFINE * own, packed, bias_at, tile, lane)
     commit()
-    staging.open_rows(rows, 32 * warp + lane)
-    if V.gathers and warp == 0:
+    staging.open_rows(rows, 32 * warp + lane, V.gathers)
+    rank = warps - 1 - warp  # the last warps copy x: they have the fewest steps, and no sums to add
+    if V.gathers and rank == 0:
         staging.copy_sources(rows, packed.to(gl.int64) + sources_at)
-    _top_up(share, step, rows.released, warp < staging.copiers(rows), V)
-    staging.start_copy(rows, x.to(gl.int64), 2 * x_stride, warp, lane)
+    _top_up(share, step, rows.released, rank < staging.copiers(rows), V)
 
-    # While x is on its way, the first step is decoded and later addresses are worked out.
+    # Later addresses are worked out before the wait for the previous kernel, if there are registers to keep them.
+    if V.tile.tokens == 1:
+        inputs, part, own = _pin_addresses(rows, gathered, queue, queue_bytes, turn, own, lane, V)
+    staging.start_copy(rows, x.to(gl.int64), 2 * x_stride, rank, lane)
+    if V.gathers:
+        await_phase(rows.ordered, gl.to_tensor(0))
+        sources = staging.load_sources(rows, turn, lane)
     weights = evaluate("", 32, "", ())
     if step < share.steps:  # if this said `busy`, the assembler would put off the decoding until its use
         await_step(V)
         weights = _decode_first(share, step, V, 0)
-        _refill(gl.to_tensor(0), share, step, V, 0)
-    if V.gathers:
-        inputs = pin(products.locate_row(gathered, gl.to_tensor(256), M, lane, V), lane)
-        await_phase(rows.released, gl.to_tensor(0))
-        sources = staging.load_sources(rows, turn, lane)
-    else:
-        inputs = pin(products.locate_row(rows.start, row_bytes, M, lane, V), lane)
-    part = pin(partials.locate(queue - turn * queue_bytes, queue_bytes, turn, lane), lane)
-    own = pin(own, lane)  # what follows from it then holds no registers in the loop
+        if step + V.tile.depth * turns < share.steps:  # one test for a small layer, rather than one for each run
+            _refill(gl.to_tensor(0), share, step, V, 0)
+        else:
+            commit()
+    if V.tile.tokens > 1:
+        inputs, part, own = _pin_addresses(rows, gathered, queue, queue_bytes, turn, own, lane, V)
     await_phase(rows.arrived, gl.to_tensor(0))
     exit_if(busy == 0)
 
@@ -168,6 +194,7 @@ def resident_kernel(
             sync_warp()  # the first step is about to be overwritten
             staging.place(rows, step, picked, gathered, lane)
         sums = _sweep(sums, share, (rows, inputs, gathered, lane), step, V)
+    sync_warp()  # the sums overwrite the first slot, which other lanes have read
     partials.leave(queue, products.by_token(sums), lane)
     barrier()
     if turn == 0 if V.tile.tokens == 1 else turn < M:

@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.language.extra.cuda import gdc_wait
 
 from .intrinsics import barrier, evaluate, execute
 from .residence import LEAST_WARPS
@@ -18,21 +17,20 @@ MOST_COPIERS = gl.constexpr(LEAST_WARPS)
 
 class Rows(NamedTuple):
     arrived: gl.tensor  # a barrier
-    released: gl.tensor  # and one that says the previous kernel is over, and the sources are there
+    released: gl.tensor  # one that says the previous kernel is over
+    ordered: gl.tensor  # and one that says the sources are there
     start: gl.tensor
     row_bytes: gl.tensor
     tokens: gl.tensor
     inputs: gl.tensor
 
 
-_OPEN = gl.constexpr("mbarrier.init.shared::cta.b64 [$1], $2; mbarrier.init.shared::cta.b64 [$3], 32;")
+_OPEN = gl.constexpr("mbarrier.init.shared::cta.b64 [$1], $2;")
 # Operands: the barrier, the target, the source and the bytes.
-_BULK = """{{ .reg .pred p; elect.sync _|p, -1; @!p bra done; {}
+_BULK = """{{ .reg .pred p; elect.sync _|p, -1; @!p bra done; mbarrier.arrive.expect_tx.shared::cta.b64 _, [$1], $4; {}
 cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [$2], [$3], $4, [$1]; done: }}"""
-_COPY_SOURCES = gl.constexpr(_BULK.format("mbarrier.expect_tx.shared::cta.b64 [$1], $4;"))
-_COPY_ONLY_ROW = gl.constexpr(
-    _BULK.format("mbarrier.arrive.expect_tx.shared::cta.b64 _, [$1], $4; griddepcontrol.wait;")
-)
+_COPY_SOURCES = gl.constexpr(_BULK.format(""))
+_COPY_ONLY_ROW = gl.constexpr(_BULK.format("griddepcontrol.wait;"))
 _COPY_FOUR = "".join(
     f"setp.gt.s32 p, left, {at}; @p cp.async.cg.shared.global [target+{at}], [source+{at}], 16;"
     for at in range(0, 2048, 512)
@@ -53,10 +51,13 @@ def copiers(rows: Rows) -> gl.tensor:
 
 
 @gluon.jit
-def open_rows(rows: Rows, thread: gl.tensor) -> None:
-    """Sets up the barrier, and clears the padding."""
+def open_rows(rows: Rows, thread: gl.tensor, GATHERS: gl.constexpr) -> None:
+    """Sets up the barriers, and clears the padding."""
     if thread == 0:
-        execute(_OPEN, ",r,r,r", (rows.arrived, gl.where(rows.tokens == 1, 1, 32 * copiers(rows)), rows.released))
+        execute(_OPEN, ",r,r", (rows.arrived, gl.where(rows.tokens == 1, 1, 32 * copiers(rows))))
+        execute(_OPEN, ",r,r", (rows.released, gl.to_tensor(32)))
+        if GATHERS:
+            execute(_OPEN, ",r,r", (rows.ordered, gl.to_tensor(1)))
     if (rows.row_bytes > 2 * rows.inputs) & (thread < 32 * MOST_COPIERS):
         for token in range(rows.tokens):
             for at in range(2 * rows.inputs + 16 * thread, rows.row_bytes, 512 * MOST_COPIERS):
@@ -65,26 +66,25 @@ def open_rows(rows: Rows, thread: gl.tensor) -> None:
 
 
 @gluon.jit
-def start_copy(rows: Rows, x: gl.tensor, stride: gl.tensor, warp: gl.tensor, lane: gl.tensor) -> None:
-    """Every warp waits for the previous kernel. A copier's wait is in its PTX, so that no address comes after it."""
-    if warp < copiers(rows):
+def start_copy(rows: Rows, x: gl.tensor, stride: gl.tensor, rank: gl.tensor, lane: gl.tensor) -> None:
+    """A copier's wait for the previous kernel is in its PTX, so that no address comes after it."""
+    if rank < copiers(rows):
         if rows.tokens == 1:
             execute(_COPY_ONLY_ROW, ",r,r,l,r", (rows.arrived, rows.start, x, 2 * rows.inputs))
         else:
-            for token in range(warp, rows.tokens, MOST_COPIERS):
+            for token in range(rank, rows.tokens, MOST_COPIERS):
                 target = rows.start + token * rows.row_bytes + 16 * (lane ^ token)
                 execute(_COPY_ROW, ",r,l,r", (target, x + token * stride + 16 * lane, 2 * rows.inputs - 16 * lane))
             execute("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$1];", ",r", (rows.arrived,))
-        if warp == 0:
+        if rank == 0:
             execute("bar.warp.sync -1; mbarrier.arrive.shared::cta.b64 _, [$1];", ",r", (rows.released,))
-    gdc_wait()
 
 
 @gluon.jit
 def copy_sources(rows: Rows, sources: gl.tensor) -> None:
     """They lie past the last row. Read from memory in each step, they would queue behind the weights."""
     target = rows.start + rows.tokens * rows.row_bytes
-    execute(_COPY_SOURCES, ",r,r,l,r", (rows.released, target, sources, rows.row_bytes))
+    execute(_COPY_SOURCES, ",r,r,l,r", (rows.ordered, target, sources, rows.row_bytes))
 
 
 @gluon.jit
