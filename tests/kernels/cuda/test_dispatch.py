@@ -70,6 +70,16 @@ def test_every_shape_has_a_plan_that_covers_it(mode, processors):
             assert plan.turns <= layout.width // 128 <= plan.turns * plan.rounds
 
 
+@pytest.mark.parametrize("processors", [78, 132])
+def test_spreading_leaves_room_for_exactly_a_processors_share(processors):
+    sizes, gpu = random.Random(processors), Gpu(90, processors)
+    for _ in range(200):
+        blocks, shared_bytes = sizes.randint(1, 6 * processors), sizes.randint(1, gpu.shared_bytes)
+        block = launch._with_spread((4, shared_bytes), gpu, (blocks, 1, 1), 1)
+        assert block.shared_bytes == shared_bytes <= block.spread_bytes <= gpu.shared_bytes
+        assert gpu.blocks_with(block.spread_bytes) == min(gpu.blocks_with(shared_bytes), math.ceil(blocks / processors))
+
+
 def test_only_scales_that_matter_make_a_layer_wide():
     dense = torch.randn(16, 128)
     dense[:, :32] = 0

@@ -1,5 +1,6 @@
 """Streams, graphs, threads, and kernels that start before the previous one ends."""
 
+import ctypes
 import functools
 import random
 from concurrent.futures import ThreadPoolExecutor
@@ -8,7 +9,7 @@ import pytest
 import torch
 
 import sailfin
-from sailfin.kernels.cuda import launch
+from sailfin.kernels.cuda import launch, libcuda
 from sailfin.state import to_state
 from tests.weights import KINDS, assert_matches, random_input, random_routing, random_stack, random_weight
 
@@ -198,6 +199,48 @@ def test_a_graph_waits_for_another_librarys_slow_kernel(kind, rows, branches):
         terms.normal_()
         graph.replay()
         assert torch.equal(y, layer(terms.amax(0)))
+
+
+@pytest.mark.parametrize("rows", [1, 4, 64, 300])
+@pytest.mark.parametrize("between", ["one kernel", "two kernels", "a copy", "a copy and a kernel", "cuBLAS"])
+def test_what_runs_between_two_layers_of_a_graph_waits_for_the_first(between, rows):
+    """A layer lets its successors start long before it stores, and that must not reach other libraries' work."""
+    mixer, *matrices = torch.randn(9, 2048, 2048, dtype=torch.float16, device="cuda") / 2048**0.5
+    layers = [sailfin.Linear(sailfin.quantize(matrix, "int4")) for matrix in matrices]
+    function = {
+        "one kernel": torch.tanh,
+        "two kernels": lambda y: y.tanh() * 0.5,
+        "a copy": torch.clone,
+        "a copy and a kernel": lambda y: y.clone().tanh(),
+        "cuBLAS": lambda y: y @ mixer,
+    }[between]
+
+    def chain(x):
+        return functools.reduce(lambda x, layer: function(layer(x)), layers, x)
+
+    x = torch.randn(rows, 2048, dtype=torch.float16, device="cuda")
+    chain(x)  # cuBLAS cannot start inside a capture
+    graph, y = captured(chain, x)
+    for _ in range(20):
+        x.normal_()
+        graph.replay()
+        assert torch.equal(y, chain(x))
+
+
+@pytest.mark.parametrize(("kernels", "copies", "bridges"), [(0, 0, 0), (1, 0, 2), (3, 0, 2), (1, 1, 0)])
+def test_only_other_libraries_kernels_are_bridged(kernels, copies, bridges):
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("only Hopper's kernels have bridges")
+    weight = random_weight(512, 512, device="cuda")
+    layer, x = sailfin.Linear(weight), random_input(weight, 1)
+    graph = torch.cuda.CUDAGraph(keep_graph=True)
+    with torch.cuda.graph(graph):
+        for _ in range(3):
+            for function in [torch.clone] * copies + [torch.tanh] * kernels + [layer]:
+                x = function(x)
+    raw, edges = ctypes.c_void_p(graph.raw_cuda_graph()), ctypes.c_size_t()
+    libcuda.check(libcuda.library().cuGraphGetEdges_v2(raw, None, None, None, ctypes.byref(edges)))
+    assert edges.value == 3 * (copies + kernels + 1) - 1 + bridges
 
 
 @TOKENS

@@ -1,40 +1,85 @@
-"""Gives a kernel in a CUDA graph a head start on another library's kernel before it.
+"""Starts our kernels sooner in a CUDA graph, by editing the edges that lead to them. They still wait for their inputs.
 
-Those never signal that the next may start, so the graph would hold ours until they end, and it could fetch no weights
-meanwhile. It still waits for their results.
+Other libraries' kernels never signal that the next may start, so the graph would hold ours until they end, and it could
+fetch no weights meanwhile.
 """
 
+from collections.abc import Callable
 from ctypes import POINTER, byref, c_int, c_size_t, c_uint8, c_void_p
+from typing import NamedTuple
 
 from .libcuda import check, library
 
-_ON_SIGNAL, _ON_START = 1, 2  # the first byte of an edge
+_ON_END, _ON_SIGNAL, _ON_START = 0, 1, 2  # when an edge lets its later node start
+_KERNEL_NODE, _PROGRAMMATIC = 0, 1
 
-own_functions: set[int | None] = set()  # These choose their own moment.
+
+class Own(NamedTuple):
+    device: int
+    signals_at_once: bool  # or else it chooses a later moment
 
 
-def start_early(stream: int) -> None:
-    """For the kernel that the stream has just captured."""
-    cuda = library()
-    if not hasattr(cuda, "cuStreamGetCaptureInfo_v3"):  # before CUDA 12.3
+own_functions: dict[int | None, Own] = {}
+
+
+def follows_foreign(stream: int) -> bool:
+    """Whether the stream has just captured another library's kernel."""
+    node = _latest(stream)[1]
+    return node is not None and _is_foreign(node)
+
+
+def start_early(stream: int, device: int, bridges: bool) -> None:
+    """For the kernel that the stream has just captured.
+
+    A bridge is an edge from our last kernel before the foreign ones. It adds no order, yet with it the driver starts
+    this kernel half a microsecond sooner.
+    """
+    cuda, (graph, node) = library(), _latest(stream)
+    if node is None or (before := _only_dependency(node, _ON_SIGNAL)) is None:
         return
-    graph, latest, edges, count = c_void_p(), POINTER(c_void_p)(), c_void_p(), c_size_t()
-    found = byref(c_int()), None, byref(graph), byref(latest), byref(edges), byref(count)
-    check(cuda.cuStreamGetCaptureInfo_v3(c_void_p(stream), *found))
+
+    def edit(change: Callable[..., int], earlier: c_void_p, moment: int) -> None:
+        check(change(graph, byref(earlier), byref(node), (c_uint8 * 8)(moment, 0, _PROGRAMMATIC), c_size_t(1)))
+
+    own = own_functions.get(_function(before))
+    both_at_once = own == own_functions.get(_function(node)) == Own(device, signals_at_once=True)
+    if both_at_once or _is_foreign(before):  # a start comes a little before even the first instruction's signal
+        edit(cuda.cuGraphRemoveDependencies_v2, before, _ON_SIGNAL)
+        edit(cuda.cuGraphAddDependencies_v2, before, _ON_START)
+    if bridges and not own:
+        while before is not None and _is_foreign(before):
+            before = _only_dependency(before, _ON_END)
+        if before is not None and (own := own_functions.get(_function(before))) and own.device == device:
+            edit(cuda.cuGraphAddDependencies_v2, before, _ON_SIGNAL)
+
+
+def _latest(stream: int) -> tuple[c_void_p, c_void_p | None]:
+    """The graph, and the node that the stream's next one will follow, if there is just one."""
+    graph, nodes, edges, count = c_void_p(), POINTER(c_void_p)(), c_void_p(), c_size_t()
+    if hasattr(library(), "cuStreamGetCaptureInfo_v3"):  # from CUDA 12.3
+        found = byref(c_int()), None, byref(graph), byref(nodes), byref(edges), byref(count)
+        check(library().cuStreamGetCaptureInfo_v3(c_void_p(stream), *found))
+    return graph, c_void_p(nodes[0]) if count.value == 1 else None
+
+
+def _only_dependency(node: c_void_p, moment: int) -> c_void_p | None:
+    """None unless the node has just one edge that leads to it, with this moment."""
+    before, edge, count = c_void_p(), (c_uint8 * 8)(), c_size_t()
+    check(library().cuGraphNodeGetDependencies_v2(node, None, None, byref(count)))
     if count.value != 1:
-        return
-    node, before, edge = c_void_p(latest[0]), c_void_p(), (c_uint8 * 8)()
-    check(cuda.cuGraphNodeGetDependencies_v2(node, None, None, byref(count)))
-    if count.value != 1:
-        return
-    check(cuda.cuGraphNodeGetDependencies_v2(node, byref(before), edge, byref(count)))
-    if edge[0] == _ON_SIGNAL and _is_foreign(before):
-        operands = graph, byref(before), byref(node), edge, count
-        check(cuda.cuGraphRemoveDependencies_v2(*operands))
-        edge[0] = _ON_START
-        check(cuda.cuGraphAddDependencies_v2(*operands))
+        return None
+    check(library().cuGraphNodeGetDependencies_v2(node, byref(before), edge, byref(count)))
+    return before if edge[0] == moment else None
 
 
-def _is_foreign(kernel_node: c_void_p) -> bool:
-    parameters = (c_void_p * 16)()  # the function is first
-    return not library().cuGraphKernelNodeGetParams_v2(kernel_node, parameters) and parameters[0] not in own_functions
+def _is_foreign(node: c_void_p) -> bool:
+    return (function := _function(node)) is not None and function not in own_functions
+
+
+def _function(node: c_void_p) -> int | None:
+    """None unless the node is a kernel."""
+    kind, parameters = c_int(), (c_void_p * 16)()  # the function is first
+    check(library().cuGraphNodeGetType(node, byref(kind)))
+    if kind.value != _KERNEL_NODE or library().cuGraphKernelNodeGetParams_v2(node, parameters):
+        return None
+    return parameters[0] or 0

@@ -10,7 +10,7 @@ import functools
 import threading
 from collections.abc import Iterator, Sequence
 from ctypes import byref, c_int, c_uint, c_uint64, c_void_p
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -26,6 +26,12 @@ _MAX_SHARED_BYTES, _CLUSTER_SHAPE, _CLUSTER_POLICY, _DEPENDENT_LAUNCH, _BALANCE_
 _SWIZZLE_128, _PROMOTE_256 = 3, 3
 _UNSIGNED_OF_SIZE = {1: 0, 2: 1}
 _NO_CONTEXT = 201
+
+
+class Block(NamedTuple):
+    warps: int
+    shared_bytes: int
+    spread_bytes: int = 0  # if not 0, its shared bytes in a graph, behind another library's kernel
 
 
 class _Attribute(ctypes.Structure):
@@ -66,7 +72,6 @@ def load(binary: Binary, device: int, most_shared_bytes: int) -> c_void_p:
         check(library().cuModuleLoadData(byref(module), binary.image))
         check(library().cuModuleGetFunction(byref(function), module, binary.name.encode()))
         check(library().cuFuncSetAttribute(function, _MAX_SHARED_BYTES, most_shared_bytes))
-    capture.own_functions.add(function.value)
     return function
 
 
@@ -78,7 +83,7 @@ class Launch:
         function: c_void_p,
         device: int,
         grid: Sequence[int],
-        block: tuple[int, int],
+        block: Block,
         arguments: Sequence[int],
         dependent: bool,
         cluster: int = 1,
@@ -88,8 +93,8 @@ class Launch:
             attributes += [_Attribute(_CLUSTER_SHAPE, (cluster, 1, 1)), _Attribute(_CLUSTER_POLICY, (_BALANCE_LOAD,))]
         self._config = _Config(
             tuple(grid),
-            (32 * block[0], 1, 1),
-            block[1],
+            (32 * block.warps, 1, 1),
+            block.shared_bytes,
             None,
             (_Attribute * len(attributes))(*attributes),
             len(attributes),
@@ -99,7 +104,7 @@ class Launch:
         addresses = self._addresses([ctypes.addressof(self._slots) + 8 * index for index in range(len(self._slots))])
         pointers = (c_void_p * len(addresses))(*addresses)
         self._launch = functools.partial(library().cuLaunchKernelEx, byref(self._config), function, pointers, None)
-        self._device, self._dependent = device, dependent
+        self._device, self._dependent, self._block = device, dependent, block
         self._lock = threading.Lock()
 
     def __call__(self, *leading: int) -> None:
@@ -113,9 +118,15 @@ class Launch:
             check(status)
 
     def _start(self, leading: tuple[int, ...]) -> int:
+        if not (self._dependent and torch._C._cuda_isCurrentStreamCapturing()):
+            return self._send(leading)
+        config, block = self._config, self._block
+        spreads = block.spread_bytes > 0 and capture.follows_foreign(config.stream)
+        config.shared_bytes = block.spread_bytes if spreads else block.shared_bytes
         status = self._send(leading)
-        if self._dependent and not status and torch._C._cuda_isCurrentStreamCapturing():
-            capture.start_early(self._config.stream)
+        config.shared_bytes = block.shared_bytes
+        if not status:
+            capture.start_early(config.stream, self._device, bridges=spreads)
         return status
 
     def _addresses(self, slots: list[int]) -> list[int]:

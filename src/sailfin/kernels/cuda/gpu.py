@@ -33,6 +33,10 @@ class Gpu:
         """If this many share a processor."""
         return (self.shared_bytes + _DRIVER_BYTES) // blocks // 128 * 128 - _DRIVER_BYTES
 
+    def shared_bytes_for_at_most(self, blocks: int) -> int:
+        """The least that keeps any more off a processor."""
+        return self.shared_bytes_each(blocks + 1) + 128
+
     def blocks_with(self, shared_bytes: int) -> int:
         """How many of them fit in a processor's shared memory."""
         return (self.shared_bytes + _DRIVER_BYTES) // (round_up(shared_bytes, 128) + _DRIVER_BYTES)

@@ -1,17 +1,19 @@
 """From a variant, a grid and arguments to a function that launches them on the current stream."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from ctypes import c_void_p
 
 import torch
 
 from ...bits import round_up
-from . import cache, driver
+from . import cache, capture, driver
 from .gpu import Gpu
 from .variant import Kernel
 
 Launcher = Callable[..., None]
+MOST_PLACES = 8  # for the blocks of a kernel that leaves its sizes open, on one processor
 
 
 def launcher(
@@ -24,16 +26,17 @@ def launcher(
     if not gpu.capability:
         return launcher_of_triton(variant, gpu, grid, arguments)
     binary, function = load(variant, gpu)
-    block = block or (binary.threads // 32, round_up(binary.shared_bytes, 128) + variant.spare_bytes)
-    return driver.Launch(function, gpu.index, grid, block, _flat(arguments), variant.dependent)
+    fixed = driver.Block(binary.threads // 32, round_up(binary.shared_bytes, 128) + variant.spare_bytes)
+    sizes = _with_spread(block, gpu, grid, 1) if block else fixed
+    return driver.Launch(function, gpu.index, grid, sizes, _flat(arguments), variant.dependent)
 
 
 def tensor_map_launcher(
     variant: Kernel, gpu: Gpu, grid: tuple[int, ...], arguments: tuple, block: tuple[int, int], matrix: tuple[int, ...]
 ) -> Launcher:
     """Blocks along the first axis are a cluster."""
-    function = load(variant, gpu)[1]
-    return driver.TensorMapLaunch(function, gpu.index, grid, block, _flat(arguments), True, grid[0]).describe(*matrix)
+    function, sizes = load(variant, gpu)[1], _with_spread(block, gpu, grid, grid[0])
+    return driver.TensorMapLaunch(function, gpu.index, grid, sizes, _flat(arguments), True, grid[0]).describe(*matrix)
 
 
 def launcher_of_triton(variant: Kernel, gpu: Gpu, grid: tuple[int, ...], arguments: tuple) -> Launcher:
@@ -53,7 +56,16 @@ def launcher_of_triton(variant: Kernel, gpu: Gpu, grid: tuple[int, ...], argumen
 @functools.cache
 def load(variant: Kernel, gpu: Gpu) -> tuple[cache.Binary, c_void_p]:
     binary = cache.binary_of(variant, gpu.capability)
-    return binary, driver.load(binary, gpu.index, gpu.shared_bytes)
+    function = driver.load(binary, gpu.index, gpu.shared_bytes)
+    capture.own_functions[function.value] = capture.Own(gpu.index, variant.signals_at_once)
+    return binary, function
+
+
+def _with_spread(block: tuple[int, int], gpu: Gpu, grid: tuple[int, ...], cluster: int) -> driver.Block:
+    """Another library's kernel holds some processors as ours starts, and blocks would crowd onto the rest."""
+    warps, shared_bytes = block
+    share = gpu.places_for(math.prod(grid) // cluster, cluster, MOST_PLACES)
+    return driver.Block(warps, shared_bytes, max(shared_bytes, gpu.shared_bytes_for_at_most(share or MOST_PLACES)))
 
 
 def _flat(arguments: Sequence) -> list[int]:

@@ -49,5 +49,5 @@ class Tiling(NamedTuple):
             return None
         end = stages * slot_bytes + queues
         memory = Memory(stages, box_bytes, end - queues, end * apart, inbox_bytes, max(end, end * apart + inboxes))
-        shared_bytes = max(memory.barriers_at + barriers, gpu.shared_bytes_each(places + 1) + 128)
+        shared_bytes = max(memory.barriers_at + barriers, gpu.shared_bytes_for_at_most(places))
         return cls(height, warps, split, places, warps * tile.rows * TILE, memory, shared_bytes)

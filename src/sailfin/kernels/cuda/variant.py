@@ -16,7 +16,7 @@ from .gpu import Gpu
 MAX_SPLIT = 8  # blocks in a cluster
 RECIPROCAL_BITS = 30
 QUAD_BYTES = 32 * 4 * 4
-RESIDENT_HEADER = 128  # two barriers
+RESIDENT_HEADER = 128  # three barriers
 AFFINE_BYTES = 2 * TILE * 4  # a tile's factors, and then its biases
 SLOT_SYNC_BYTES = 144  # a barrier, and a count for each lane
 TYPE_NAMES = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32"}
@@ -38,6 +38,11 @@ class Kernel:
     def source(self) -> Source:
         """Imports the kernel, so that a cache hit needs no Triton, and a fault in Gluon leaves plain Triton usable."""
         raise NotImplementedError
+
+    @property
+    def signals_at_once(self) -> bool:
+        """Whether its first instruction lets the next kernel start."""
+        return False
 
     @property
     def spare_bytes(self) -> int:
@@ -104,6 +109,10 @@ class Matmul(Kernel):
     def activation(self) -> Activation:
         """What weights are decoded to."""
         return FLOAT16 if self.eight_bit else activation_of(self.dtype)
+
+    @property
+    def signals_at_once(self) -> bool:
+        return self.tile.kernel == "resident"
 
     @property
     def operand_bytes(self) -> int:
