@@ -50,6 +50,14 @@ def test_every_type_has_fast_tiles_that_fit(kind, arch):
             assert variant.tile.tokens >= min(rows, 32) // 4
 
 
+@pytest.mark.parametrize("kind", ["int4", "exl2"])
+def test_a_few_tokens_take_the_narrowest_tile_that_holds_them(kind):
+    layout, gpu = layout_of(KINDS[kind](1024, 1024, "cpu")), Gpu(90)
+    candidates = tiles.variants(layout, torch.float16, gpu, "wgmma")
+    widths = [costs.choose(candidates, layout, rows, gpu)[0].tile.tokens for rows in range(1, 9)]
+    assert widths == [1, 4, 4, 4, 8, 8, 8, 8]
+
+
 @pytest.mark.parametrize("processors", [60, 78, 114, 132])
 @pytest.mark.parametrize("mode", [Mode(), Mode(batch_invariant=True), Mode(activations="int8")], ids=str)
 def test_every_shape_has_a_plan_that_covers_it(mode, processors):
@@ -68,6 +76,7 @@ def test_every_shape_has_a_plan_that_covers_it(mode, processors):
         elif plan:
             assert plan.blocks * plan.tiles * 16 >= layout.outputs and plan.warps <= 32
             assert plan.turns <= layout.width // 128 <= plan.turns * plan.rounds
+            assert gpu.blocks_with(plan.shared_bytes) == plan.places <= 2 * math.ceil(plan.blocks / processors)
 
 
 @pytest.mark.parametrize("processors", [78, 132])

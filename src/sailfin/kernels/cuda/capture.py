@@ -16,16 +16,17 @@ _KERNEL_NODE, _PROGRAMMATIC = 0, 1
 
 class Own(NamedTuple):
     device: int
-    signals_at_once: bool  # or else it chooses a later moment
+    is_matmul: bool
 
 
 own_functions: dict[int | None, Own] = {}
 
 
-def follows_foreign(stream: int) -> bool:
-    """Whether the stream has just captured another library's kernel."""
-    node = _latest(stream)[1]
-    return node is not None and _is_foreign(node)
+def follows_other_work(stream: int) -> bool:
+    """Whether the stream has just captured a kernel that is not one of our matmuls."""
+    if (node := _latest(stream)[1]) is None or (function := _function(node)) is None:
+        return False
+    return function not in own_functions or not own_functions[function].is_matmul
 
 
 def start_early(stream: int, device: int, bridges: bool) -> None:
@@ -35,22 +36,19 @@ def start_early(stream: int, device: int, bridges: bool) -> None:
     this kernel half a microsecond sooner.
     """
     cuda, (graph, node) = library(), _latest(stream)
-    if node is None or (before := _only_dependency(node, _ON_SIGNAL)) is None:
+    if node is None or (before := _only_dependency(node, _ON_SIGNAL)) is None or not _is_foreign(before):
         return
 
     def edit(change: Callable[..., int], earlier: c_void_p, moment: int) -> None:
         check(change(graph, byref(earlier), byref(node), (c_uint8 * 8)(moment, 0, _PROGRAMMATIC), c_size_t(1)))
 
-    own = own_functions.get(_function(before))
-    both_at_once = own == own_functions.get(_function(node)) == Own(device, signals_at_once=True)
-    if both_at_once or _is_foreign(before):  # a start comes a little before even the first instruction's signal
-        edit(cuda.cuGraphRemoveDependencies_v2, before, _ON_SIGNAL)
-        edit(cuda.cuGraphAddDependencies_v2, before, _ON_START)
-    if bridges and not own:
-        while before is not None and _is_foreign(before):
-            before = _only_dependency(before, _ON_END)
-        if before is not None and (own := own_functions.get(_function(before))) and own.device == device:
-            edit(cuda.cuGraphAddDependencies_v2, before, _ON_SIGNAL)
+    edit(cuda.cuGraphRemoveDependencies_v2, before, _ON_SIGNAL)
+    edit(cuda.cuGraphAddDependencies_v2, before, _ON_START)
+    while bridges and (before := _only_dependency(before, _ON_END)) is not None:
+        if not _is_foreign(before):
+            if (own := own_functions.get(_function(before))) and own.device == device:
+                edit(cuda.cuGraphAddDependencies_v2, before, _ON_SIGNAL)
+            return
 
 
 def _latest(stream: int) -> tuple[c_void_p, c_void_p | None]:

@@ -27,21 +27,21 @@ BYTES_PER_MICROSECOND = 3.54e6
 
 
 class ResidentCosts:
-    start = 0.182
-    warp = 0.0403
-    block = 0.352
-    read_x = 6.71e-6  # for each input of each block
-    no_head_start = 0.427
-    crowding = 0.0321  # for each spare place
-    doubling = 0.153  # how often a processor with room takes twice its share, behind another layer's kernel
-    decode = 0.0492  # for each step of 16 int4 outputs, and then for each token that is gathered:
-    gather = 0.0262
-    gather_one = 0.014  # in the tile for one token, which has no loop over them
-    latency = 0.409  # of a step, and then of a whole queue:
-    queue = 0.42
-    starving = 0.014  # for each KB on its way to a processor past enough: more lets some starve others
-    enough = 76.6
-    most_starving = 0.6
+    start = 0.815
+    next_wave = 1.42
+    no_head_start = 0.909
+    crowding = 0.836  # pairs of blocks with places to spare spread unevenly
+    warp = 0.00832
+    read_x = 7.04e-6  # for each input of each block
+    round = 0.0612  # and then for each one that finds the queue run dry:
+    dry_round = 0.0899
+    decode = 0.0213  # for each step of 16 int4 outputs, and then for each token that is gathered:
+    gather = 0.00865
+    gathering_loop = 0.381
+    gathering_warp = 0.032  # for each past 12, when all gather one token at once after a head start
+    await_prepare = 7.88e-5  # for each input, and then if a full processor holds that kernel back:
+    block_prepare = 0.341
+    bytes_per_microsecond = 4.31e6
 
 
 class WgmmaCosts:
@@ -79,6 +79,10 @@ STAGED = MmaCosts(1.9, 0.514, 0.0128, 0.00087, 0.000384)
 
 
 def choose(candidates: Sequence[Matmul], layout: Layout, rows: int, gpu: Gpu) -> Choice:
+    """Tiles that the rows leave mostly empty are not weighed, nor any resident tile but the narrowest for them."""
+    holding = (variant.tile.tokens for variant in candidates if variant.tile.kernel == "resident")
+    narrowest = min((tokens for tokens in holding if tokens >= rows), default=0)
+    candidates = [each for each in candidates if each.tile.kernel != "resident" or each.tile.tokens == narrowest]
     half_full = [variant for variant in candidates if variant.tile.narrowest < max(2 * rows, 32)]
     return min(weighed(half_full or candidates, layout, rows, gpu), key=lambda pair: pair[0])[1]
 
@@ -110,11 +114,12 @@ def microseconds(variant: Matmul, plan: Plan, layout: Layout, rows: int, gpu: Gp
         expected_tiles(rows, rows, layout.experts),
     )
     job = _Job(token_tiles * output_tiles, layout.width // STEP, rows / token_tiles, effort, matrices * layout.size)
+    prepared = not reads_x(layout, variant)
     if isinstance(plan, Residence):
-        time = _resident(variant, plan, job, gpu)
+        time = _resident(variant, plan, job, prepared, gpu)
     else:
         time = _wgmma(variant, plan, job, gpu) if plan else _mma(variant, job, rows / matrices, gpu)
-    return time + (not reads_x(layout, variant)) * (PREPARE + PREPARE_PER_INPUT * rows * layout.width)
+    return time + prepared * (PREPARE + PREPARE_PER_INPUT * rows * layout.width)
 
 
 def _slowest(*times: float) -> float:
@@ -127,21 +132,22 @@ def _lack_of_room(places: int, blocks: float) -> float:
     return min(max(2 - places / blocks, 0), 1)
 
 
-def _resident(variant: Matmul, plan: Residence, job: _Job, gpu: Gpu) -> float:
-    costs, blocks = ResidentCosts, ceil_div(plan.blocks, gpu.processors)
-    places = variant.places(plan.warps, plan.shared_bytes, gpu)
-    at_once = min(blocks, places)
-    gather = variant.gathers * (costs.gather_one if variant.tile.tokens == 1 else costs.gather * job.rows)
-    decode = ceil_div(at_once * plan.warps, 4) * (costs.decode * job.effort + gather)
-    decode *= 1 + costs.doubling * min(places / at_once - 1, 1)
-    latency = costs.latency + costs.queue / variant.tile.depth
-    busy = ceil_div(blocks, places) * plan.rounds * _slowest(decode, latency)
-    fixed = costs.start + costs.warp * plan.warps + blocks * (costs.block + costs.read_x * job.rows * job.steps * STEP)
-    fixed += costs.no_head_start * _lack_of_room(places, plan.blocks / gpu.processors)
-    excess = max(at_once * plan.warps * plan.queue_bytes / 1000 - costs.enough, 0)
-    fixed += min(costs.starving * excess, costs.most_starving)
-    fixed += costs.crowding * min(places - at_once, at_once + 1) * (places != 2 * blocks)
-    return fixed + _slowest(busy, job.bytes_read / BYTES_PER_MICROSECOND)
+def _resident(variant: Matmul, plan: Residence, job: _Job, prepared: bool, gpu: Gpu) -> float:
+    costs, tile, blocks = ResidentCosts, variant.tile, ceil_div(plan.blocks, gpu.processors)
+    waves, lack = ceil_div(blocks, plan.places), _lack_of_room(plan.places, plan.blocks / gpu.processors)
+    fixed = costs.start + costs.next_wave * (waves - 1) + costs.no_head_start * lack / plan.places
+    fixed += costs.warp * plan.warps + costs.read_x * blocks * job.rows * job.steps * STEP
+    fixed += waves * (costs.round * plan.rounds + costs.dry_round * max(plan.rounds - tile.depth - 2, 0))
+    if prepared:
+        full = min(blocks, plan.places) * plan.warps > 28
+        fixed += costs.await_prepare * job.steps * STEP + costs.block_prepare * full
+    else:
+        fixed += costs.crowding * (1 < blocks < plan.places)
+    if variant.gathers:
+        fixed += costs.gathering_loop * (plan.rounds > 1)
+        fixed += costs.gathering_warp * max(plan.warps - 12, 0) * (1 - lack) * (tile.tokens == 1)
+    step = costs.decode * job.effort + costs.gather * job.rows * variant.gathers
+    return fixed + max(blocks * plan.tiles * job.steps * step, job.bytes_read / costs.bytes_per_microsecond)
 
 
 def _wgmma(variant: Matmul, plan: Tiling, job: _Job, gpu: Gpu) -> float:

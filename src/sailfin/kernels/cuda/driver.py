@@ -31,7 +31,7 @@ _NO_CONTEXT = 201
 class Block(NamedTuple):
     warps: int
     shared_bytes: int
-    spread_bytes: int = 0  # if not 0, its shared bytes in a graph, behind another library's kernel
+    spread_bytes: int = 0  # if not 0, its shared bytes in a graph, behind any kernel but our matmuls
 
 
 class _Attribute(ctypes.Structure):
@@ -121,7 +121,7 @@ class Launch:
         if not (self._dependent and torch._C._cuda_isCurrentStreamCapturing()):
             return self._send(leading)
         config, block = self._config, self._block
-        spreads = block.spread_bytes > 0 and capture.follows_foreign(config.stream)
+        spreads = block.spread_bytes > 0 and capture.follows_other_work(config.stream)
         config.shared_bytes = block.spread_bytes if spreads else block.shared_bytes
         status = self._send(leading)
         config.shared_bytes = block.shared_bytes

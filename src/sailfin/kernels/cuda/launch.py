@@ -10,7 +10,7 @@ import torch
 from ...bits import round_up
 from . import cache, capture, driver
 from .gpu import Gpu
-from .variant import Kernel
+from .variant import Kernel, Matmul
 
 Launcher = Callable[..., None]
 MOST_PLACES = 8  # for the blocks of a kernel that leaves its sizes open, on one processor
@@ -26,8 +26,10 @@ def launcher(
     if not gpu.capability:
         return launcher_of_triton(variant, gpu, grid, arguments)
     binary, function = load(variant, gpu)
-    fixed = driver.Block(binary.threads // 32, round_up(binary.shared_bytes, 128) + variant.spare_bytes)
-    sizes = _with_spread(block, gpu, grid, 1) if block else fixed
+    if block:
+        sizes = _with_spread(block, gpu, grid, 1)
+    else:
+        sizes = driver.Block(binary.threads // 32, round_up(binary.shared_bytes, 128) + variant.spare_bytes)
     return driver.Launch(function, gpu.index, grid, sizes, _flat(arguments), variant.dependent)
 
 
@@ -57,12 +59,12 @@ def launcher_of_triton(variant: Kernel, gpu: Gpu, grid: tuple[int, ...], argumen
 def load(variant: Kernel, gpu: Gpu) -> tuple[cache.Binary, c_void_p]:
     binary = cache.binary_of(variant, gpu.capability)
     function = driver.load(binary, gpu.index, gpu.shared_bytes)
-    capture.own_functions[function.value] = capture.Own(gpu.index, variant.signals_at_once)
+    capture.own_functions[function.value] = capture.Own(gpu.index, isinstance(variant, Matmul))
     return binary, function
 
 
 def _with_spread(block: tuple[int, int], gpu: Gpu, grid: tuple[int, ...], cluster: int) -> driver.Block:
-    """Another library's kernel holds some processors as ours starts, and blocks would crowd onto the rest."""
+    """A small kernel holds some processors as this one starts, and blocks would crowd onto the rest."""
     warps, shared_bytes = block
     share = gpu.places_for(math.prod(grid) // cluster, cluster, MOST_PLACES)
     return driver.Block(warps, shared_bytes, max(shared_bytes, gpu.shared_bytes_for_at_most(share or MOST_PLACES)))

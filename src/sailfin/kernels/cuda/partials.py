@@ -8,13 +8,12 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from . import epilogue, variant
-from .intrinsics import evaluate, execute
+from .intrinsics import evaluate, execute, shuffle
 
 AFFINE = gl.constexpr(variant.AFFINE_BYTES)
 _LOAD_PART = gl.constexpr(
     "{ .reg .pred p; setp.gt.s32 p, $3, $4; mov.b32 $0, 0; mov.b32 $1, 0; @p ld.shared.v2.b32 {$0, $1}, [$2]; }"
 )
-_SWAP = gl.constexpr("shfl.sync.bfly.b32 $0, $2, $4, 31, -1; shfl.sync.bfly.b32 $1, $3, $4, 31, -1;")
 _LOAD_PAIR = gl.constexpr("ld.shared.v2.b32 {$0, $1}, [$2];")
 
 
@@ -60,8 +59,7 @@ def finish(part: gl.tensor, token: gl.tensor, tile: gl.tuple, lane: gl.tensor, V
     factors = evaluate(_LOAD_PAIR, 2, ",r", (affine + 8 * pair,), gl.float32)
     biases = evaluate(_LOAD_PAIR, 2, ",r", (affine + 8 * pair + AFFINE // 2,), gl.float32)
     for bit in gl.static_range(3, 5):
-        swapped = evaluate(_SWAP, 2, ",r,r,r", (even, odd, gl.to_tensor(1 << bit)), gl.float32)
-        even, odd = even + swapped[0], odd + swapped[1]
+        even, odd = even + shuffle(even, lane ^ 1 << bit), odd + shuffle(odd, lane ^ 1 << bit)
     affines = (factors[0], biases[0]), (factors[1], biases[1])
     even, odd = epilogue.apply_affine(even, odd, affines, epilogue.load_row_scale(row_scales, token, V), V)
     epilogue.store(

@@ -34,9 +34,8 @@ def _residences(variant: Matmul, layout: Layout, rows: int, gpu: Gpu) -> Iterato
     steps, all_tiles = layout.width // STEP, ceil_div(layout.outputs, TILE)
     waves = ceil_div(all_tiles, gpu.processors * MOST_WARPS)
     for tiles in {ceil_div(all_tiles, blocks * waves * gpu.processors) for blocks in (1, 2)}:
-        for rounds in {ceil_div(steps, max(warps // tiles, 1)) for warps in range(8, MOST_WARPS + 1, 4)}:
-            plan = Residence.of(variant, layout, rows, tiles, ceil_div(steps, rounds))
-            if plan.shared_bytes <= gpu.shared_bytes:
+        for rounds in {ceil_div(steps, max(warps // tiles, 1)) for warps in range(8, MOST_WARPS + 1, 2)}:
+            if plan := Residence.of(variant, layout, rows, tiles, ceil_div(steps, rounds), gpu):
                 yield plan
 
 

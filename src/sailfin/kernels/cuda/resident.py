@@ -158,7 +158,7 @@ def resident_kernel(
         partials.copy_affine(shared + HEADER + AFFINE * own, packed, bias_at, tile, lane)
     commit()
     staging.open_rows(rows, 32 * warp + lane, V.gathers)
-    rank = warps - 1 - warp  # the last warps copy x: they have the fewest steps, and no sums to add
+    rank = warps - 1 - warp  # the last warps copy x: they have the fewest steps, and are the last to get sums to add
     if V.gathers and rank == 0:
         staging.copy_sources(rows, packed.to(gl.int64) + sources_at)
     _top_up(share, step, rows.released, rank < staging.copiers(rows), V)

@@ -17,8 +17,8 @@ def _mma(tokens: int, warps_n: int, rows: int = 1, stages: int = 0, **options: A
     return Tile("mma", tokens, warps_n, rows, stages=stages, depth=stages or 2, parts=parts, **options)
 
 
-def _resident(tokens: int, depth: int) -> Tile:
-    return Tile("resident", tokens, MOST_WARPS, depth=depth, window=1, registers=64)
+def _resident(tokens: int, registers: int) -> Tile:
+    return Tile("resident", tokens, MOST_WARPS, depth=4, window=1, registers=registers)
 
 
 def _wgmma(*widths: int, registers: int, **options: Any) -> Tile:
@@ -28,10 +28,9 @@ def _wgmma(*widths: int, registers: int, **options: Any) -> Tile:
 _DIRECT = {turns: _mma(8, warps_n=1, rows=2, warps_k=turns, registers=128) for turns in (2, 4, 8)}
 TILES = {
     "wgmma": (
-        _resident(1, depth=4),
-        _resident(4, depth=4),
-        _resident(4, depth=3),
-        _resident(8, depth=4),
+        _resident(1, registers=56),
+        _resident(4, registers=64),
+        _resident(8, registers=64),
         _DIRECT[8],
         _wgmma(16, 24, 32, registers=80, depth=4, window=2, parts=2),
         _wgmma(16, 24, 32, registers=128, depth=3, window=2, parts=2, rows=2),

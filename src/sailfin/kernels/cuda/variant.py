@@ -13,6 +13,7 @@ from .codec import STEP, TILE, Codec
 from .decoder import BFLOAT16, FLOAT16, Activation, Decoder, shortfall
 from .gpu import Gpu
 
+GATHERING_REGISTERS = 64
 MAX_SPLIT = 8  # blocks in a cluster
 RECIPROCAL_BITS = 30
 QUAD_BYTES = 32 * 4 * 4
@@ -38,11 +39,6 @@ class Kernel:
     def source(self) -> Source:
         """Imports the kernel, so that a cache hit needs no Triton, and a fault in Gluon leaves plain Triton usable."""
         raise NotImplementedError
-
-    @property
-    def signals_at_once(self) -> bool:
-        """Whether its first instruction lets the next kernel start."""
-        return False
 
     @property
     def spare_bytes(self) -> int:
@@ -111,8 +107,8 @@ class Matmul(Kernel):
         return FLOAT16 if self.eight_bit else activation_of(self.dtype)
 
     @property
-    def signals_at_once(self) -> bool:
-        return self.tile.kernel == "resident"
+    def registers(self) -> int:
+        return max(self.tile.registers, GATHERING_REGISTERS * self.gathers)
 
     @property
     def operand_bytes(self) -> int:
@@ -165,7 +161,7 @@ class Matmul(Kernel):
 
     def places(self, warps: int, shared_bytes: int, gpu: Gpu) -> int:
         """How many blocks fit on one processor."""
-        by_registers = 65536 // (32 * warps * round_up(self.tile.registers, 8))
+        by_registers = 65536 // (32 * warps * round_up(self.registers, 8))
         return min(by_registers, gpu.blocks_with(shared_bytes))
 
     def prepare(self, gathers: bool, aligned: bool = False) -> "Prepare":
@@ -205,7 +201,7 @@ class Matmul(Kernel):
         if tile.kernel == "mma":
             from .mma import mma_kernel
 
-            return Source(mma_kernel, types, aligned, {"num_warps": tile.warps, "maxnreg": tile.registers})
+            return Source(mma_kernel, types, aligned, {"num_warps": tile.warps, "maxnreg": self.registers})
 
         from triton.experimental.gluon.language import NVMMASharedLayout
 
@@ -213,7 +209,7 @@ class Matmul(Kernel):
         from .resident import resident_kernel
         from .wgmma import wgmma_kernel
 
-        options = {"num_warps": 4, "maxnreg": tile.registers}
+        options = {"num_warps": 4, "maxnreg": self.registers}
         if tile.kernel == "resident":
             return Source(resident_kernel, types, aligned, options, leave_sizes_open)
         types["x"] = f"tensordesc<{operand}[8, 128],{NVMMASharedLayout(128, 8 * self.operand_bytes)!r}>"
