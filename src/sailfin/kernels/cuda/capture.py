@@ -5,8 +5,7 @@ fetch no weights meanwhile.
 """
 
 from collections.abc import Callable
-from ctypes import POINTER, byref, c_int, c_size_t, c_uint8, c_void_p
-from typing import NamedTuple
+from ctypes import POINTER, Structure, byref, c_int, c_size_t, c_uint, c_uint8, c_void_p
 
 from .libcuda import check, library
 
@@ -14,29 +13,29 @@ _ON_END, _ON_SIGNAL, _ON_START = 0, 1, 2  # when an edge lets its later node sta
 _KERNEL_NODE, _PROGRAMMATIC = 0, 1
 
 
-class Own(NamedTuple):
-    device: int
-    is_matmul: bool
+class _Kernel(Structure):
+    _fields_ = (("function", c_void_p), ("sizes", c_uint * 6), ("rest", c_void_p * 12))  # of the grid and a block
 
 
-own_functions: dict[int | None, Own] = {}
+own_functions: dict[int | None, int] = {}  # and their devices
 
 
-def follows_other_work(stream: int) -> bool:
-    """Whether the stream has just captured a kernel that is not one of our matmuls."""
-    if (node := _latest(stream)[1]) is None or (function := _function(node)) is None:
+def follows_other_work(stream: int, function: c_void_p, sizes: list[int]) -> bool:
+    """Whether the stream has just captured a kernel, and not this one with the same grid and block."""
+    if (node := _latest(stream)[1]) is None or (kernel := _kernel(node)) is None:
         return False
-    return function not in own_functions or not own_functions[function].is_matmul
+    return kernel.function != function.value or list(kernel.sizes) != sizes
 
 
-def start_early(stream: int, device: int, bridges: bool) -> None:
+def start_early(stream: int, device: int, bridges: bool, hurries: bool) -> None:
     """For the kernel that the stream has just captured.
 
     A bridge is an edge from our last kernel before the foreign ones. It adds no order, yet with it the driver starts
-    this kernel half a microsecond sooner.
+    this kernel half a microsecond sooner. It `hurries` behind a kernel whose first instruction is the signal: that
+    kernel's start comes a little before even this.
     """
     cuda, (graph, node) = library(), _latest(stream)
-    if node is None or (before := _only_dependency(node, _ON_SIGNAL)) is None or not _is_foreign(before):
+    if node is None or (before := _only_dependency(node, _ON_SIGNAL)) is None or not (hurries or _is_foreign(before)):
         return
 
     def edit(change: Callable[..., int], earlier: c_void_p, moment: int) -> None:
@@ -46,7 +45,7 @@ def start_early(stream: int, device: int, bridges: bool) -> None:
     edit(cuda.cuGraphAddDependencies_v2, before, _ON_START)
     while bridges and (before := _only_dependency(before, _ON_END)) is not None:
         if not _is_foreign(before):
-            if (own := own_functions.get(_function(before))) and own.device == device:
+            if own_functions.get(_function(before)) == device:
                 edit(cuda.cuGraphAddDependencies_v2, before, _ON_SIGNAL)
             return
 
@@ -75,9 +74,13 @@ def _is_foreign(node: c_void_p) -> bool:
 
 
 def _function(node: c_void_p) -> int | None:
+    return None if (kernel := _kernel(node)) is None else kernel.function or 0
+
+
+def _kernel(node: c_void_p) -> _Kernel | None:
     """None unless the node is a kernel."""
-    kind, parameters = c_int(), (c_void_p * 16)()  # the function is first
+    kind, kernel = c_int(), _Kernel()
     check(library().cuGraphNodeGetType(node, byref(kind)))
-    if kind.value != _KERNEL_NODE or library().cuGraphKernelNodeGetParams_v2(node, parameters):
+    if kind.value != _KERNEL_NODE or library().cuGraphKernelNodeGetParams_v2(node, byref(kernel)):
         return None
-    return parameters[0] or 0
+    return kernel

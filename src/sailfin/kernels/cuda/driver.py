@@ -31,7 +31,8 @@ _NO_CONTEXT = 201
 class Block(NamedTuple):
     warps: int
     shared_bytes: int
-    spread_bytes: int = 0  # if not 0, its shared bytes in a graph, behind any kernel but our matmuls
+    spread_bytes: int = 0  # if not 0, its shared bytes in a graph, unless it follows a launch like itself
+    signals_at_once: bool = False  # its first instruction lets the next kernel start
 
 
 class _Attribute(ctypes.Structure):
@@ -104,7 +105,7 @@ class Launch:
         addresses = self._addresses([ctypes.addressof(self._slots) + 8 * index for index in range(len(self._slots))])
         pointers = (c_void_p * len(addresses))(*addresses)
         self._launch = functools.partial(library().cuLaunchKernelEx, byref(self._config), function, pointers, None)
-        self._device, self._dependent, self._block = device, dependent, block
+        self._function, self._device, self._dependent, self._block = function, device, dependent, block
         self._lock = threading.Lock()
 
     def __call__(self, *leading: int) -> None:
@@ -121,12 +122,14 @@ class Launch:
         if not (self._dependent and torch._C._cuda_isCurrentStreamCapturing()):
             return self._send(leading)
         config, block = self._config, self._block
-        spreads = block.spread_bytes > 0 and capture.follows_other_work(config.stream)
+        sizes = [*config.grid, *config.block]
+        spreads = block.spread_bytes > 0 and capture.follows_other_work(config.stream, self._function, sizes)
         config.shared_bytes = block.spread_bytes if spreads else block.shared_bytes
         status = self._send(leading)
         config.shared_bytes = block.shared_bytes
         if not status:
-            capture.start_early(config.stream, self._device, bridges=spreads)
+            hurries = block.signals_at_once and not spreads
+            capture.start_early(config.stream, self._device, bridges=spreads, hurries=hurries)
         return status
 
     def _addresses(self, slots: list[int]) -> list[int]:

@@ -10,7 +10,7 @@ import torch
 from ...bits import round_up
 from . import cache, capture, driver
 from .gpu import Gpu
-from .variant import Kernel, Matmul
+from .variant import Kernel
 
 Launcher = Callable[..., None]
 MOST_PLACES = 8  # for the blocks of a kernel that leaves its sizes open, on one processor
@@ -21,13 +21,13 @@ def launcher(
 ) -> Launcher:
     """`grid` has three axes. Arguments are integers, addresses too, and a call replaces the leading ones.
 
-    `block` is the warps and the shared bytes, for a kernel that leaves them open.
+    `block` is the warps and the shared bytes, for the resident kernel, which leaves them open.
     """
     if not gpu.capability:
         return launcher_of_triton(variant, gpu, grid, arguments)
     binary, function = load(variant, gpu)
     if block:
-        sizes = _with_spread(block, gpu, grid, 1)
+        sizes = _with_spread(block, gpu, grid, 1)._replace(signals_at_once=True)
     else:
         sizes = driver.Block(binary.threads // 32, round_up(binary.shared_bytes, 128) + variant.spare_bytes)
     return driver.Launch(function, gpu.index, grid, sizes, _flat(arguments), variant.dependent)
@@ -59,12 +59,12 @@ def launcher_of_triton(variant: Kernel, gpu: Gpu, grid: tuple[int, ...], argumen
 def load(variant: Kernel, gpu: Gpu) -> tuple[cache.Binary, c_void_p]:
     binary = cache.binary_of(variant, gpu.capability)
     function = driver.load(binary, gpu.index, gpu.shared_bytes)
-    capture.own_functions[function.value] = capture.Own(gpu.index, isinstance(variant, Matmul))
+    capture.own_functions[function.value] = gpu.index
     return binary, function
 
 
 def _with_spread(block: tuple[int, int], gpu: Gpu, grid: tuple[int, ...], cluster: int) -> driver.Block:
-    """A small kernel holds some processors as this one starts, and blocks would crowd onto the rest."""
+    """Another kernel frees processors unevenly, and blocks would crowd onto the first ones."""
     warps, shared_bytes = block
     share = gpu.places_for(math.prod(grid) // cluster, cluster, MOST_PLACES)
     return driver.Block(warps, shared_bytes, max(shared_bytes, gpu.shared_bytes_for_at_most(share or MOST_PLACES)))
