@@ -1,3 +1,5 @@
+import contextlib
+import gc
 import logging
 import math
 import random
@@ -87,6 +89,24 @@ def test_spreading_leaves_room_for_exactly_a_processors_share(processors):
         block = launch._with_spread((4, shared_bytes), gpu, (blocks, 1, 1), 1)
         assert block.shared_bytes == shared_bytes <= block.spread_bytes <= gpu.shared_bytes
         assert gpu.blocks_with(block.spread_bytes) == min(gpu.blocks_with(shared_bytes), math.ceil(blocks / processors))
+
+
+def test_a_kernel_that_triton_loaded_outlives_its_launchers(monkeypatch):
+    events = []
+
+    class Compiled:
+        def __getitem__(self, grid):
+            return lambda *arguments: events.append((self, grid)[1])
+
+        def __del__(self):
+            events.append("unloaded")
+
+    monkeypatch.setattr(pytest.importorskip("sailfin.kernels.cuda.compiler"), "compile_variant", lambda *_: Compiled())
+    monkeypatch.setattr(torch.cuda, "device", lambda index: contextlib.nullcontext())
+    for grid in ((1, 1, 1), (2, 1, 1)):
+        launch.launcher(object(), Gpu("gfx942"), grid, ())()
+        gc.collect()
+    assert events == [(1, 1, 1), (2, 1, 1)]
 
 
 def test_only_scales_that_matter_make_a_layer_wide():

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import gc
 import random
 from concurrent.futures import ThreadPoolExecutor
 
@@ -35,6 +36,7 @@ def test_the_first_call_may_come_inside_a_capture(gpu_path, kind, rows):
     layer, x = sailfin.Linear(weight), random_input(weight, rows)
     x.float() @ x.float().t()  # cuBLAS cannot start inside a capture
     launch.load.cache_clear()
+    gc.collect()  # or compiling would, and unload other tests' Triton kernels inside the capture
     graph, y = captured(layer, x)
     x.normal_()
     graph.replay()

@@ -4,6 +4,7 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from ctypes import c_void_p
+from typing import Any
 
 import torch
 
@@ -43,16 +44,22 @@ def tensor_map_launcher(
 
 def launcher_of_triton(variant: Kernel, gpu: Gpu, grid: tuple[int, ...], arguments: tuple) -> Launcher:
     """For GPUs that the CUDA driver does not run."""
-    from .compiler import compile_variant
-
     with torch.cuda.device(gpu.index):
-        run = compile_variant(variant, gpu.arch)[grid]
+        run = _kernel_of_triton(variant, gpu)[grid]
 
     def launch(*leading: int) -> None:
         with torch.cuda.device(gpu.index):
             run(*leading, *arguments[len(leading) :], variant)
 
     return launch
+
+
+@functools.cache
+def _kernel_of_triton(variant: Kernel, gpu: Gpu) -> Any:
+    """Kept for good. Newer Tritons unload a freed kernel, which breaks graphs that hold it and any capture."""
+    from .compiler import compile_variant
+
+    return compile_variant(variant, gpu.arch)
 
 
 @functools.cache

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import gc
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -27,6 +28,18 @@ def generating() -> Iterator[None]:
     finally:
         with _lock:
             _generating.remove(threading.get_ident())
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Garbage may hold any library's Triton kernels, and unloading one spoils a capture."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class Graph:
@@ -82,7 +95,7 @@ class Lane:
 
     def _capture(self, step: Callable[[], torch.Tensor], pool: Any) -> Graph:
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.stream(self._stream):
+        with _collector_paused(), torch.cuda.stream(self._stream):
             # This may create state for all graphs to come, which inference mode would lock to itself.
             with torch.inference_mode(False):
                 graph.capture_begin(pool, capture_error_mode="thread_local")
