@@ -12,7 +12,6 @@ import sailfin
 from sailfin.cli import main
 from sailfin.kernels.cuda import cache, launch
 from sailfin.kernels.cuda.gpu import Gpu
-from sailfin.kernels.cuda.variant import Prepare
 from sailfin.kernels.cuda.warmup import layout_of, needed
 from tests.paths import forget_choices
 
@@ -61,10 +60,6 @@ def test_the_folder_can_move_and_damage_is_repaired(folder, tmp_path, monkeypatc
 @pytest.mark.compiles
 def test_builds_may_be_killed_run_at_once_and_lack_a_c_compiler(tmp_path):
     environment = os.environ | {"TRITON_CACHE_DIR": str(tmp_path / "triton"), "PATH": "", "CC": "/nowhere"}
-    assert warmup(COMMAND) == 0
-    for variant in kernels():
-        if isinstance(variant, Prepare):  # these compile fastest
-            cache.path_of(variant, 75).unlink()
 
     def start():
         return subprocess.Popen([sys.executable, "-m", "sailfin", *COMMAND], env=environment)

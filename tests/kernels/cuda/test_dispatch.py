@@ -1,4 +1,5 @@
 import contextlib
+import functools
 import gc
 import logging
 import math
@@ -96,7 +97,10 @@ def test_a_kernel_that_triton_loaded_outlives_its_launchers(monkeypatch):
 
     class Compiled:
         def __getitem__(self, grid):
-            return lambda *arguments: events.append((self, grid)[1])
+            return functools.partial(self.run, grid)
+
+        def run(self, grid, *arguments):
+            events.append(grid)
 
         def __del__(self):
             events.append("unloaded")
