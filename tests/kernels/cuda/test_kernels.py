@@ -1,3 +1,4 @@
+import gc
 import random
 
 import pytest
@@ -82,5 +83,13 @@ def test_tritons_own_launcher_runs_the_plain_kernels(monkeypatch):
     weight = KINDS["exl2"](70, 500, "cuda")
     layer, x, y = sailfin.Linear(weight), random_input(weight, 5, torch.float32), torch.empty(5, 70, device="cuda")
     gpu = gpu_at(0)
-    call.Call(layer._layout, 5, gpu, tiles.variants(layer._layout, x.dtype, gpu, "triton")[0])(layer.packed, x, y)
+    variant, graph = tiles.variants(layer._layout, x.dtype, gpu, "triton")[0], torch.cuda.CUDAGraph()
+    call.Call(layer._layout, 5, gpu, variant)(layer.packed, x, y)
+    assert_matches(y, weight, x)
+
+    with torch.cuda.graph(graph):
+        call.Call(layer._layout, 5, gpu, variant)(layer.packed, x, y)
+    gc.collect()  # the graph outlives the call and its launchers
+    x.normal_()
+    graph.replay()
     assert_matches(y, weight, x)

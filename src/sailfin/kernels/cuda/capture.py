@@ -6,48 +6,61 @@ fetch no weights meanwhile.
 
 from collections.abc import Callable
 from ctypes import POINTER, Structure, byref, c_int, c_size_t, c_uint, c_uint8, c_void_p
+from typing import NamedTuple
 
 from .libcuda import check, library
 
 _ON_END, _ON_SIGNAL, _ON_START = 0, 1, 2  # when an edge lets its later node start
 _KERNEL_NODE, _PROGRAMMATIC = 0, 1
 
-
-class _Kernel(Structure):
-    _fields_ = (("function", c_void_p), ("sizes", c_uint * 6), ("rest", c_void_p * 12))  # of the grid and a block
-
-
 own_functions: dict[int | None, int] = {}  # and their devices
 
 
-def follows_other_work(stream: int, function: c_void_p, sizes: list[int]) -> bool:
-    """Whether the stream has just captured a kernel, and not this one with the same grid and block."""
-    if (node := _latest(stream)[1]) is None or (kernel := _kernel(node)) is None:
-        return False
-    return kernel.function != function.value or list(kernel.sizes) != sizes
+class _Parameters(Structure):
+    _fields_ = (("function", c_void_p), ("sizes", c_uint * 6), ("rest", c_void_p * 12))
 
 
-def start_early(stream: int, device: int, bridges: bool, hurries: bool) -> None:
-    """For the kernel that the stream has just captured.
+class KernelNode(NamedTuple):
+    handle: c_void_p
+    function: int | None
+    sizes: list[int]  # of the grid and a block
+
+    @property
+    def is_foreign(self) -> bool:
+        return self.function not in own_functions
+
+
+def latest_kernel(stream: int) -> KernelNode | None:
+    """None unless the last thing that the stream captured is one kernel."""
+    return _as_kernel(_latest(stream)[1])
+
+
+def start_early(stream: int, device: int, previous: KernelNode, bridges: bool) -> None:
+    """Lets the kernel that the stream has just captured start as soon as the previous one has.
 
     A bridge is an edge from our last kernel before the foreign ones. It adds no order, yet with it the driver starts
-    this kernel half a microsecond sooner. It `hurries` behind a kernel whose first instruction is the signal: that
-    kernel's start comes a little before even this.
+    this kernel half a microsecond sooner.
     """
     cuda, (graph, node) = library(), _latest(stream)
-    if node is None or (before := _only_dependency(node, _ON_SIGNAL)) is None or not (hurries or _is_foreign(before)):
+    if node is None or _only_dependency(node, _ON_SIGNAL) is None:
         return
 
-    def edit(change: Callable[..., int], earlier: c_void_p, moment: int) -> None:
-        check(change(graph, byref(earlier), byref(node), (c_uint8 * 8)(moment, 0, _PROGRAMMATIC), c_size_t(1)))
+    def edit(change: Callable[..., int], earlier: KernelNode, moment: int) -> None:
+        edge = (c_uint8 * 8)(moment, 0, _PROGRAMMATIC)
+        check(change(graph, byref(earlier.handle), byref(node), edge, c_size_t(1)))
 
-    edit(cuda.cuGraphRemoveDependencies_v2, before, _ON_SIGNAL)
-    edit(cuda.cuGraphAddDependencies_v2, before, _ON_START)
-    while bridges and (before := _only_dependency(before, _ON_END)) is not None:
-        if not _is_foreign(before):
-            if own_functions.get(_function(before)) == device:
-                edit(cuda.cuGraphAddDependencies_v2, before, _ON_SIGNAL)
-            return
+    edit(cuda.cuGraphRemoveDependencies_v2, previous, _ON_SIGNAL)
+    edit(cuda.cuGraphAddDependencies_v2, previous, _ON_START)
+    if bridges and (own := _own_kernel_before(previous)) and own_functions[own.function] == device:
+        edit(cuda.cuGraphAddDependencies_v2, own, _ON_SIGNAL)
+
+
+def _own_kernel_before(foreign: KernelNode) -> KernelNode | None:
+    """None unless a plain chain of foreign kernels leads from it to this one."""
+    kernel: KernelNode | None = foreign
+    while kernel and kernel.is_foreign:
+        kernel = _as_kernel(_only_dependency(kernel.handle, _ON_END))
+    return kernel
 
 
 def _latest(stream: int) -> tuple[c_void_p, c_void_p | None]:
@@ -69,18 +82,11 @@ def _only_dependency(node: c_void_p, moment: int) -> c_void_p | None:
     return before if edge[0] == moment else None
 
 
-def _is_foreign(node: c_void_p) -> bool:
-    return (function := _function(node)) is not None and function not in own_functions
-
-
-def _function(node: c_void_p) -> int | None:
-    return None if (kernel := _kernel(node)) is None else kernel.function or 0
-
-
-def _kernel(node: c_void_p) -> _Kernel | None:
-    """None unless the node is a kernel."""
-    kind, kernel = c_int(), _Kernel()
-    check(library().cuGraphNodeGetType(node, byref(kind)))
-    if kind.value != _KERNEL_NODE or library().cuGraphKernelNodeGetParams_v2(node, byref(kernel)):
+def _as_kernel(node: c_void_p | None) -> KernelNode | None:
+    if node is None:
         return None
-    return kernel
+    kind, parameters = c_int(), _Parameters()
+    check(library().cuGraphNodeGetType(node, byref(kind)))
+    if kind.value != _KERNEL_NODE or library().cuGraphKernelNodeGetParams_v2(node, byref(parameters)):
+        return None
+    return KernelNode(node, parameters.function, list(parameters.sizes))

@@ -18,12 +18,21 @@ from .layout import Layout
 from .plans import Plan, plans, tile_rows
 from .residence import Residence
 from .tiling import Tiling
-from .variant import Matmul
+from .variant import Matmul, Tile
 
 Choice = tuple[Matmul, Plan]
 MOST_BLOCKS = 65535  # along a grid's second and third axes
-PREPARE, PREPARE_PER_INPUT = 0.792, 8.12e-7
 BYTES_PER_MICROSECOND = 3.54e6
+
+
+class PrepareCosts:
+    """Of the kernel that rewrites x."""
+
+    start = 0.792
+    rewrite = 8.12e-7  # for each input of each token
+    resident_wait = 7.88e-5  # for each input
+    held_back = 0.341  # by a processor that has more resident warps than this:
+    most_warps = 28
 
 
 class ResidentCosts:
@@ -35,12 +44,12 @@ class ResidentCosts:
     read_x = 7.04e-6  # for each input of each block
     round = 0.0612  # and then for each one that finds the queue run dry:
     dry_round = 0.0899
+    fed_rounds = 2  # past the queue's depth, before it runs dry
     decode = 0.0213  # for each step of 16 int4 outputs, and then for each token that is gathered:
     gather = 0.00865
     gathering_loop = 0.381
-    gathering_warp = 0.032  # for each past 12, when all gather one token at once after a head start
-    await_prepare = 7.88e-5  # for each input, and then if a full processor holds that kernel back:
-    block_prepare = 0.341
+    gathering_warp = 0.032  # when all gather one token at once after a head start, for each past these:
+    free_gathering_warps = 12
     bytes_per_microsecond = 4.31e6
 
 
@@ -79,12 +88,16 @@ STAGED = MmaCosts(1.9, 0.514, 0.0128, 0.00087, 0.000384)
 
 
 def choose(candidates: Sequence[Matmul], layout: Layout, rows: int, gpu: Gpu) -> Choice:
-    """Tiles that the rows leave mostly empty are not weighed, nor any resident tile but the narrowest for them."""
-    holding = (variant.tile.tokens for variant in candidates if variant.tile.kernel == "resident")
-    narrowest = min((tokens for tokens in holding if tokens >= rows), default=0)
-    candidates = [each for each in candidates if each.tile.kernel != "resident" or each.tile.tokens == narrowest]
-    half_full = [variant for variant in candidates if variant.tile.narrowest < max(2 * rows, 32)]
-    return min(weighed(half_full or candidates, layout, rows, gpu), key=lambda pair: pair[0])[1]
+    suited = [variant for variant in candidates if _suits(variant.tile, rows, candidates)]
+    return min(weighed(suited or candidates, layout, rows, gpu), key=lambda pair: pair[0])[1]
+
+
+def _suits(tile: Tile, rows: int, candidates: Sequence[Matmul]) -> bool:
+    """The narrowest resident tile that holds the rows does, and any other tile that they do not leave mostly empty."""
+    if tile.kernel != "resident":
+        return tile.narrowest < max(2 * rows, 32)
+    widths = (other.tile.tokens for other in candidates if other.tile.kernel == "resident")
+    return tile.tokens == min((width for width in widths if width >= rows), default=0)
 
 
 def weighed(candidates: Sequence[Matmul], layout: Layout, rows: int, gpu: Gpu) -> Iterator[tuple[float, Choice]]:
@@ -119,7 +132,16 @@ def microseconds(variant: Matmul, plan: Plan, layout: Layout, rows: int, gpu: Gp
         time = _resident(variant, plan, job, prepared, gpu)
     else:
         time = _wgmma(variant, plan, job, gpu) if plan else _mma(variant, job, rows / matrices, gpu)
-    return time + prepared * (PREPARE + PREPARE_PER_INPUT * rows * layout.width)
+    return time + prepared * _prepare(plan, rows, layout.width, gpu)
+
+
+def _prepare(plan: Plan, rows: int, width: int, gpu: Gpu) -> float:
+    costs = PrepareCosts
+    time = costs.start + costs.rewrite * rows * width
+    if isinstance(plan, Residence):
+        warps = min(ceil_div(plan.blocks, gpu.processors), plan.places) * plan.warps
+        time += costs.resident_wait * width + costs.held_back * (warps > costs.most_warps)
+    return time
 
 
 def _slowest(*times: float) -> float:
@@ -137,15 +159,12 @@ def _resident(variant: Matmul, plan: Residence, job: _Job, prepared: bool, gpu: 
     waves, lack = ceil_div(blocks, plan.places), _lack_of_room(plan.places, plan.blocks / gpu.processors)
     fixed = costs.start + costs.next_wave * (waves - 1) + costs.no_head_start * lack / plan.places
     fixed += costs.warp * plan.warps + costs.read_x * blocks * job.rows * job.steps * STEP
-    fixed += waves * (costs.round * plan.rounds + costs.dry_round * max(plan.rounds - tile.depth - 2, 0))
-    if prepared:
-        full = min(blocks, plan.places) * plan.warps > 28
-        fixed += costs.await_prepare * job.steps * STEP + costs.block_prepare * full
-    else:
-        fixed += costs.crowding * (1 < blocks < plan.places)
+    fixed += waves * (costs.round * plan.rounds + costs.dry_round * max(plan.rounds - tile.depth - costs.fed_rounds, 0))
+    fixed += costs.crowding * (not prepared and 1 < blocks < plan.places)
     if variant.gathers:
         fixed += costs.gathering_loop * (plan.rounds > 1)
-        fixed += costs.gathering_warp * max(plan.warps - 12, 0) * (1 - lack) * (tile.tokens == 1)
+        extra_warps = max(plan.warps - costs.free_gathering_warps, 0)
+        fixed += costs.gathering_warp * extra_warps * (1 - lack) * (tile.tokens == 1)
     step = costs.decode * job.effort + costs.gather * job.rows * variant.gathers
     return fixed + max(blocks * plan.tiles * job.steps * step, job.bytes_read / costs.bytes_per_microsecond)
 

@@ -17,6 +17,7 @@ import torch
 from . import capture
 from .cache import Binary
 from .libcuda import check, library
+from .variant import Kernel
 
 DESCRIPTOR_SCALARS = 4  # Triton follows a tensor map with its shape and strides, which these kernels never read
 SCRATCH_POINTERS = 2  # and ends every parameter list with pointers that they never use
@@ -32,7 +33,6 @@ class Block(NamedTuple):
     warps: int
     shared_bytes: int
     spread_bytes: int = 0  # if not 0, its shared bytes in a graph, unless it follows a launch like itself
-    signals_at_once: bool = False  # its first instruction lets the next kernel start
 
 
 class _Attribute(ctypes.Structure):
@@ -81,15 +81,15 @@ class Launch:
 
     def __init__(
         self,
+        variant: Kernel,
         function: c_void_p,
         device: int,
         grid: Sequence[int],
         block: Block,
         arguments: Sequence[int],
-        dependent: bool,
         cluster: int = 1,
     ) -> None:
-        attributes = [_Attribute(_DEPENDENT_LAUNCH, (1,))] * dependent
+        attributes = [_Attribute(_DEPENDENT_LAUNCH, (1,))] * variant.dependent
         if cluster > 1:
             attributes += [_Attribute(_CLUSTER_SHAPE, (cluster, 1, 1)), _Attribute(_CLUSTER_POLICY, (_BALANCE_LOAD,))]
         self._config = _Config(
@@ -105,7 +105,7 @@ class Launch:
         addresses = self._addresses([ctypes.addressof(self._slots) + 8 * index for index in range(len(self._slots))])
         pointers = (c_void_p * len(addresses))(*addresses)
         self._launch = functools.partial(library().cuLaunchKernelEx, byref(self._config), function, pointers, None)
-        self._function, self._device, self._dependent, self._block = function, device, dependent, block
+        self._variant, self._function, self._device, self._block = variant, function, device, block
         self._lock = threading.Lock()
 
     def __call__(self, *leading: int) -> None:
@@ -119,17 +119,17 @@ class Launch:
             check(status)
 
     def _start(self, leading: tuple[int, ...]) -> int:
-        if not (self._dependent and torch._C._cuda_isCurrentStreamCapturing()):
-            return self._send(leading)
         config, block = self._config, self._block
-        sizes = [*config.grid, *config.block]
-        spreads = block.spread_bytes > 0 and capture.follows_other_work(config.stream, self._function, sizes)
+        capturing = self._variant.dependent and torch._C._cuda_isCurrentStreamCapturing()
+        if not (capturing and (previous := capture.latest_kernel(config.stream))):
+            return self._send(leading)
+        repeats = previous.function == self._function.value and previous.sizes == [*config.grid, *config.block]
+        spreads = block.spread_bytes > 0 and not repeats
         config.shared_bytes = block.spread_bytes if spreads else block.shared_bytes
         status = self._send(leading)
         config.shared_bytes = block.shared_bytes
-        if not status:
-            hurries = block.signals_at_once and not spreads
-            capture.start_early(config.stream, self._device, bridges=spreads, hurries=hurries)
+        if not status and (previous.is_foreign or (repeats and self._variant.signals_at_once)):
+            capture.start_early(config.stream, self._device, previous, bridges=spreads)
         return status
 
     def _addresses(self, slots: list[int]) -> list[int]:

@@ -28,10 +28,10 @@ def launcher(
         return launcher_of_triton(variant, gpu, grid, arguments)
     binary, function = load(variant, gpu)
     if block:
-        sizes = _with_spread(block, gpu, grid, 1)._replace(signals_at_once=True)
+        sizes = _with_spread(block, gpu, grid, 1)
     else:
         sizes = driver.Block(binary.threads // 32, round_up(binary.shared_bytes, 128) + variant.spare_bytes)
-    return driver.Launch(function, gpu.index, grid, sizes, _flat(arguments), variant.dependent)
+    return driver.Launch(variant, function, gpu.index, grid, sizes, _flat(arguments))
 
 
 def tensor_map_launcher(
@@ -39,7 +39,8 @@ def tensor_map_launcher(
 ) -> Launcher:
     """Blocks along the first axis are a cluster."""
     function, sizes = load(variant, gpu)[1], _with_spread(block, gpu, grid, grid[0])
-    return driver.TensorMapLaunch(function, gpu.index, grid, sizes, _flat(arguments), True, grid[0]).describe(*matrix)
+    launch = driver.TensorMapLaunch(variant, function, gpu.index, grid, sizes, _flat(arguments), cluster=grid[0])
+    return launch.describe(*matrix)
 
 
 def launcher_of_triton(variant: Kernel, gpu: Gpu, grid: tuple[int, ...], arguments: tuple) -> Launcher:

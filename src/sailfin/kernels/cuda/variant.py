@@ -45,6 +45,11 @@ class Kernel:
         """Shared memory past what the compiler allocates, unless the launch says otherwise."""
         return 0
 
+    @property
+    def signals_at_once(self) -> bool:
+        """Whether its first instruction lets the next kernel start. A graph can then do that a little sooner."""
+        return False
+
 
 @dataclass(frozen=True)
 class Tile:
@@ -153,6 +158,10 @@ class Matmul(Kernel):
     def spare_bytes(self) -> int:
         """The `mma` kernel's queues of weights."""
         return self.tile.stages * self.tile.warps * self.tile.rows * self.slot_bytes
+
+    @property
+    def signals_at_once(self) -> bool:
+        return self.tile.kernel == "resident"
 
     @property
     def shared_bytes(self) -> int:
